@@ -1,0 +1,1 @@
+"""Everything that spans processes: gateways, routers and the controller."""

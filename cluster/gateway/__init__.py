@@ -1,0 +1,1 @@
+"""The faces clients talk to. Text stops here; only tokens go further."""

@@ -1,0 +1,1 @@
+"""The router: it places requests on replicas and drives their steps."""

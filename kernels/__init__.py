@@ -1,0 +1,1 @@
+"""Number formats, the op program and the back ends that run it."""

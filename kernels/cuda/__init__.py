@@ -1,0 +1,1 @@
+"""The CUDA back end: kernels compiled by NVRTC and launched through CuPy."""

@@ -1,0 +1,1 @@
+"""KV pages: their byte layouts, encoders and planner."""
