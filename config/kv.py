@@ -59,7 +59,9 @@ class PolicyRule:
         if recent not in (FLOAT16, FLOAT32):
             raise SetupError(f"{key}.recent: pages are written as {FLOAT16} or {FLOAT32}, not {recent}")
         if FLOAT32 in modes and recent != FLOAT32:
-            raise SetupError(f"{key}.candidates: a page never grows, so {FLOAT32} must be the recent mode too")
+            raise SetupError(
+                f"{key}.candidates: a page never grows, so {FLOAT32} must be the recent mode too"
+            )
         limits = {}
         for name in ("max_error", "max_outlier_fraction", "max_abs", "max_channel_range"):
             if (limit := getattr(self, name)) is not None:

@@ -27,9 +27,9 @@ words[w, j]. Row r has bits [r * bits, (r + 1) * bits). Adjacent columns thus un
 
 where half = (2^bits - 1) / 2. A recent tile holds garbage, NaN included, past the last token written.
 
-A recent key tile of a layer whose keys age is followed by its *energy*: float32 [head size / 2], the sum of
-q^2 over the page's tokens, the group's query heads and both channels of each rotary pair. Writing a page's
-first token resets it. The planner weighs key errors by it.
+A recent key tile of a layer whose keys age is followed by its *energy*: float32 [head size / 2], the sum
+over the page's tokens of q^2, averaged over the group's query heads and both channels of each rotary pair.
+Writing a page's first token resets it. The planner weighs key errors by it.
 """
 
 import math
