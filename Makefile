@@ -25,3 +25,8 @@ $(VENV)/.installed: pyproject.toml | $(BIN)/pip
 $(VENV)/.installed-%: pyproject.toml | $(BIN)/pip
 	$(BIN)/pip install --quiet --editable '.[$*]'
 	touch $@ $(VENV)/.installed
+
+.PHONY: proto
+proto: $(VENV)/.installed-dev
+	$(BIN)/python -m grpc_tools.protoc -I .typing --python_out=.typing --pyi_out=.typing \
+		--grpc_python_out=.typing shardline/client/shardline.proto
