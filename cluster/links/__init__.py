@@ -1,0 +1,1 @@
+"""Authenticated ZeroMQ links, and the loops at both ends of a pipeline."""
