@@ -1,0 +1,111 @@
+"""A stage's serving loop: take steps from the link before, run them, and pass them on."""
+
+import logging
+import time
+from collections import deque
+from collections.abc import Callable
+from concurrent.futures import Future
+from typing import Protocol, TypeVar
+
+from shardline.cluster.links.loop import Loop
+from shardline.cluster.links.sockets import Link, Listener
+from shardline.cluster.links.wire import Attach, Attached, Broken, Result, Work, decode, encode
+from shardline.kernels.backend import Pending
+from shardline.kernels.batch import Floats
+from shardline.workers.step import StageOutput, Step
+
+T = TypeVar("T")
+log = logging.getLogger(__name__)
+
+_MOST_PENDING = 2
+_DEVICE_POLL_SECONDS = 50e-6
+
+
+class Runs(Protocol):
+    def submit(self, step: Step, hidden: Floats | None) -> Pending[StageOutput]: ...
+
+
+class StageServer:
+    """Serves a stage at `address`, on its own thread. The router that attached last names its successor."""
+
+    def __init__(self, stage: Runs, host: str, key: bytes) -> None:
+        self._stage = stage
+        self._key = key
+        self._router = b""
+        self._successor: Link | None = None
+        self._epoch = 0  # steps of older epochs are dropped
+        self._pending: deque[tuple[Work, Pending[StageOutput]]] = deque()
+        self._loop = Loop("stage loop", self._turn)
+        self._listener = Listener(self._loop.context, host, key)
+        self.address = self._listener.address
+        self._loop.watch(self._listener.socket, self._receive)
+        self._loop.start()
+
+    def call(self, function: Callable[[], T]) -> Future[T]:
+        """Run a function on the stage's thread, between steps."""
+        return self._loop.call(function)
+
+    def close(self) -> None:
+        self._loop.close()
+
+    def _receive(self) -> None:
+        peer, data = self._listener.socket.recv_multipart()
+        message = decode(data)
+        if isinstance(message, Attach):
+            self._attach(peer, message.successor)
+        elif message.step.epoch >= self._epoch:
+            self._epoch = message.step.epoch
+            try:
+                self._pending.append((message, self._stage.submit(message.step, message.hidden)))
+            except Exception as error:
+                self._report(error)
+
+    def _turn(self) -> float | None:
+        while self._pending and (len(self._pending) == _MOST_PENDING or self._pending[0][1].ready()):
+            self._pass_on(*self._pending.popleft())
+        if not self._pending:
+            return None
+        # Blocking on the device would leave the next step unlaunched, so watch both it and the socket.
+        time.sleep(_DEVICE_POLL_SECONDS)
+        return 0
+
+    def _pass_on(self, work: Work, pending: Pending[StageOutput]) -> None:
+        try:
+            output = pending.result()
+        except Exception as error:
+            self._report(error)
+            return
+        if work.step.epoch < self._epoch:
+            return
+        reports = (*work.reports, output.report)
+        if self._successor:
+            self._successor.send(encode(Work(work.step, reports, output.hidden)))
+        else:
+            self._listener.send(self._router, encode(Result(work.step.epoch, reports, output.samples)))
+
+    def _attach(self, router: bytes, successor: str | None) -> None:
+        self._end_epoch()
+        self._router = router
+        if successor:
+            self._successor = Link(self._loop.context, successor, self._key)
+            self._loop.watch(self._successor.alarm, self._lose_successor)
+        self._listener.send(router, encode(Attached(self._epoch)))
+
+    def _end_epoch(self) -> None:
+        self._epoch += 1
+        if self._successor:
+            self._loop.unwatch(self._successor.alarm)
+            self._successor.close()
+            self._successor = None
+
+    def _lose_successor(self) -> None:
+        self._break(Broken("the stage before it cannot reach it", successor=True))
+
+    def _report(self, error: Exception) -> None:
+        log.error("a step failed", exc_info=error)
+        self._break(Broken(f"a step failed: {type(error).__name__}: {error}"))
+
+    def _break(self, message: Broken) -> None:
+        self._end_epoch()
+        self._listener.send(self._router, encode(message))
+        self._router = b""
