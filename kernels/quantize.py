@@ -43,7 +43,7 @@ def _divide(blocks: Floats, scale: Floats) -> None:
 
 
 def _round_q8_0(blocks: Floats) -> tuple[NDArray[np.uint8], Floats]:
-    scale = np.abs(_peaks(blocks)) / np.float32(127)
+    scale = np.divide(np.abs(_peaks(blocks)), 127, dtype=np.float32)
     _divide(blocks, scale)
     # Halves round away from zero, and trunc(2x) - trunc(x) does that exactly. Bytes wrap harmlessly.
     whole = blocks.astype(np.int32).astype(np.uint8)
