@@ -35,7 +35,7 @@ def open_checkpoint(source: ModelSource) -> Checkpoint:
     pin = location.folder.commit or _fingerprint(contents)
     if source.pin not in (None, pin):
         raise SetupError(
-            f"{location.name}: these are not the weights that were deployed (fingerprint {pin}, not {source.pin})"
+            f"{location.name}: the weights differ from those deployed (fingerprint {pin}, not {source.pin})"
         )
     pinned = replace(
         source, model=location.name, tokenizer=source.tokenizer and absolute(source.tokenizer), pin=pin
