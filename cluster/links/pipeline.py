@@ -1,5 +1,6 @@
 """The router's end of one replica's links: steps go to the first stage, and results come from the last."""
 
+import secrets
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
@@ -42,15 +43,16 @@ class Pipeline:
     ) -> None:
         self._loop = loop
         self._linked, self._finished, self._failed = linked, finished, failed
+        self._name = secrets.token_bytes(8)
         self._epochs: list[int] = []
         self._links = [Link(loop.context, address, key) for address in addresses]
         for stage, (link, successor) in enumerate(zip(self._links, [*addresses[1:], None], strict=True)):
             loop.watch(link.socket, partial(self._receive, stage))
             loop.watch(link.alarm, partial(self._fail, stage, "it stopped answering"))
-            link.send(encode(Attach(successor)))
+            link.send(encode(Attach(self._name, successor)))
 
     def send(self, step: Step) -> None:
-        self._links[0].send(encode(Work(step)))
+        self._links[0].send(encode(Work(self._name, step)))
 
     def close(self) -> None:
         while self._links:
@@ -61,12 +63,12 @@ class Pipeline:
 
     def _receive(self, stage: int) -> None:
         match message := decode(self._links[stage].socket.recv()):
-            case Result() if message.epoch == max(self._epochs, default=None):
+            case Result():
                 self._finished(message)
             case Attached(epoch):
                 self._epochs.append(epoch)
                 if len(self._epochs) == len(self._links):
-                    self._linked(max(self._epochs))
+                    self._linked(max(self._epochs) + 1)
             case Broken(reason, successor):
                 self._fail(stage + successor, reason)
 

@@ -33,7 +33,8 @@ class StageServer:
         self._key = key
         self._router = b""
         self._successor: Link | None = None
-        self._epoch = 0  # steps of older epochs are dropped
+        self._pipeline: bytes | None = None
+        self._epoch = 0
         self._pending: deque[tuple[Work, Pending[StageOutput]]] = deque()
         self._loop = Loop("stage loop", self._turn)
         self._listener = Listener(self._loop.context, host, key)
@@ -52,8 +53,8 @@ class StageServer:
         peer, data = self._listener.socket.recv_multipart()
         message = decode(data)
         if isinstance(message, Attach):
-            self._attach(peer, message.successor)
-        elif message.step.epoch >= self._epoch:
+            self._attach(peer, message)
+        elif message.pipeline == self._pipeline:
             self._epoch = message.step.epoch
             try:
                 self._pending.append((message, self._stage.submit(message.step, message.hidden)))
@@ -73,26 +74,27 @@ class StageServer:
         try:
             output = pending.result()
         except Exception as error:
-            self._report(error)
+            if work.pipeline == self._pipeline:
+                self._report(error)
             return
-        if work.step.epoch < self._epoch:
+        if work.pipeline != self._pipeline:
             return
         reports = (*work.reports, output.report)
         if self._successor:
-            self._successor.send(encode(Work(work.step, reports, output.hidden)))
+            self._successor.send(encode(Work(work.pipeline, work.step, reports, output.hidden)))
         else:
-            self._listener.send(self._router, encode(Result(work.step.epoch, reports, output.samples)))
+            self._listener.send(self._router, encode(Result(reports, output.samples)))
 
-    def _attach(self, router: bytes, successor: str | None) -> None:
-        self._end_epoch()
-        self._router = router
-        if successor:
-            self._successor = Link(self._loop.context, successor, self._key)
+    def _attach(self, router: bytes, order: Attach) -> None:
+        self._detach()
+        self._router, self._pipeline = router, order.pipeline
+        if order.successor:
+            self._successor = Link(self._loop.context, order.successor, self._key)
             self._loop.watch(self._successor.alarm, self._lose_successor)
         self._listener.send(router, encode(Attached(self._epoch)))
 
-    def _end_epoch(self) -> None:
-        self._epoch += 1
+    def _detach(self) -> None:
+        self._pipeline = None
         if self._successor:
             self._loop.unwatch(self._successor.alarm)
             self._successor.close()
@@ -106,6 +108,5 @@ class StageServer:
         self._break(Broken(f"a step failed: {type(error).__name__}: {error}"))
 
     def _break(self, message: Broken) -> None:
-        self._end_epoch()
+        self._detach()
         self._listener.send(self._router, encode(message))
-        self._router = b""

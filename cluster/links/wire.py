@@ -15,6 +15,7 @@ from shardline.workers.step import Saving, StageReport, Step
 class Attach:
     """Router to stage: answer to me from now on, and pass steps to `successor`."""
 
+    pipeline: bytes  # random. Work of any other, as from an old stage that thaws, is dropped.
     successor: str | None
 
 
@@ -29,6 +30,7 @@ class Attached:
 class Work:
     """A step on its way down a pipeline, with what the stages before have added."""
 
+    pipeline: bytes
     step: Step
     reports: tuple[StageReport, ...] = ()
     hidden: Floats | None = None
@@ -38,7 +40,6 @@ class Work:
 class Result:
     """Last stage to router."""
 
-    epoch: int
     reports: tuple[StageReport, ...]
     samples: Samples | None
 

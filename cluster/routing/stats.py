@@ -11,7 +11,7 @@ GAP_BOUNDS = tuple(1e-4 * 2 ** (i / _BUCKETS_PER_DOUBLING) for i in range(20 * _
 @dataclass(frozen=True)
 class ReplicaStats:
     revision: int
-    ready: bool
+    ready: bool  # a replica is listed only once its stages are linked
     draining: bool
     running: int
     waiting: int
