@@ -15,6 +15,10 @@ lint: $(VENV)/.installed-dev
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 
+.PHONY: schema
+schema: $(VENV)/.installed
+	$(BIN)/python -P -m shardline.config.schema > config/rollout.schema.json
+
 $(BIN)/pip:
 	$(PYTHON) -m venv $(VENV)
 
