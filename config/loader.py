@@ -94,12 +94,12 @@ def _validate(section: type[_S], content: Any, locate: Callable[[str], str]) -> 
     try:
         return section.model_validate(content)
     except ValidationError as failure:
-        # A misspelt key is also a missing one; the unknown key's message has the suggestion.
+        # A misspelt key is also a missing one, and a list of bad items too short: report the cause first.
         errors = sorted(failure.errors(), key=lambda error: error["type"] != "extra_forbidden")
     lines: dict[str, str] = {}
     for error in errors[:_MAX_PROBLEMS]:
         key, problem = _explain(section, content, error)
-        if error["type"] != "missing" or errors[0]["type"] != "extra_forbidden":
+        if not lines or error["type"] not in ("missing", "too_short"):
             lines.setdefault(key, f"{locate(key)}: {problem}")
     raise SetupError("\n".join(lines.values()))
 
