@@ -107,6 +107,8 @@ def write_model(
 ):
     """Write a safetensors checkpoint, and return its folder as a Path."""
     folder, config = Path(folder), CONFIG | config
+    if config["rope_theta"] is None:
+        del config["rope_theta"]
     write_tokenizer(folder, chat_template)
     (folder / "config.json").write_text(json.dumps(config))
     tensors = {name: t.astype(DTYPES[dtype]) for name, t in (tensors or random_tensors(config, seed)).items()}

@@ -114,7 +114,7 @@ def _architecture(own: Fields, family: str, vocabulary: int) -> Architecture:
     size = architecture.heads.size
     neutral = {"attention.value_length": size, "rope.dimension_count": size, "attention.causal": True}
     neutral |= {"expert_count": 0, "expert_used_count": 0, "pooling_type": 0, "rope.scaling.attn_factor": 1}
-    neutral |= {"attention.sliding_window": 0}
+    neutral |= {"attention.sliding_window": 0, "rope.scaling.yarn_truncate": True}
     read = {*_CONFIG_KEYS, *_SCALING_KEYS, *_REMARKS}
     if family == "llama" and own.get("attention.sliding_window"):  # Mistral's files name this architecture
         windows = (own.count("attention.sliding_window"),) * architecture.layer_count
