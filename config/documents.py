@@ -41,6 +41,8 @@ def read_documents(file: str, data: bytes) -> list[Document]:
     except yaml.MarkedYAMLError as error:
         line = error.problem_mark.line + 1 if error.problem_mark else 1
         hint = "; indent with spaces, not tabs" if "'\\t'" in str(error.problem) else ""
+        if "\N{NO-BREAK SPACE}".encode() in data:
+            hint = hint or "; replace the file's non-breaking spaces with plain ones"
         context = f" ({error.context})" if error.context else ""
         raise SetupError(f"{file}:{line}: not valid YAML: {error.problem}{context}{hint}") from None
     except yaml.reader.ReaderError as error:

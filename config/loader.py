@@ -69,6 +69,27 @@ def rollout_from_options(model: str, name: str | None = None, **keys: Any) -> Ro
     return _anchored(_validate(Rollout, content, _option), Path())
 
 
+def locate_in_file(file: str, data: bytes, refusal: str) -> str:
+    """Put `file:line` before a cluster's refusal that starts with a rollout's key."""
+    if not (key := _leading_key(refusal)):
+        return refusal
+    documents = read_documents(file, data)
+    named = [each for each in documents if refusal.endswith(f"(in {each.content['name']})")] or documents
+    return named[0].locate(key) + refusal.removeprefix(key) if len(named) == 1 else f"{file}: {refusal}"
+
+
+def locate_in_options(refusal: str) -> str:
+    """Spell the key that starts a cluster's refusal as its option."""
+    if not (key := _leading_key(refusal)) or key.startswith(("kv.policies", "kv.window", "strategy")):
+        return refusal
+    return refusal.removeprefix("model: ") if key == "model" else _option(key) + refusal.removeprefix(key)
+
+
+def _leading_key(message: str) -> str | None:
+    found = re.match(r"(([a-z_]+)[\w.\[\]]*): (?!revision \d)", message)
+    return found[1] if found and found[2] in Rollout.model_fields else None
+
+
 def _given(keys: Mapping[str, Any]) -> dict[str, Any]:
     return {key: value for key, value in keys.items() if value is not None}
 

@@ -36,8 +36,8 @@ def _fraction(text: str) -> float | str:
 
 
 def _printable(text: str) -> str:
-    if not text.isprintable():
-        raise ValueError("must be one line of printable characters")
+    if hidden := [character for character in text if not character.isprintable()]:
+        raise ValueError(f"holds the invisible character {hidden[0]!a}; remove it")
     return text
 
 
