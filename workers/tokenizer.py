@@ -19,6 +19,7 @@ from shardline.workers.checkpoints.vocabularies import BYTE_ALPHABET, TextSide
 
 # Unicode noncharacters, which no other text holds in this order.
 _SHIELD = "".join(chr(0xFDD0 + secrets.randbelow(32)) for _ in range(10))
+_UNMERGEABLE = "\U0010fffe"  # a noncharacter too, so no token joins it to what follows
 _BYTE_TOKEN = re.compile("<0x([0-9A-Fa-f]{2})>")
 _FROM_ALPHABET = str.maketrans(dict(zip(BYTE_ALPHABET, map(chr, range(256)), strict=True)))
 
@@ -74,10 +75,8 @@ class TextModel:
             text = self.shield(text)
         if continues:
             # SentencePiece marks the start of the text, so let something else be the start.
-            lead = self._ids("\n")
-            if self.strips_leading_space and (ids := self._ids("\n" + text))[: len(lead)] == lead:
-                return ids[len(lead) :]
-            return self._ids(text)
+            lead = _UNMERGEABLE if self.strips_leading_space else ""
+            return self._ids(lead + text)[len(self._ids(lead)) :]
         ids = self._ids(text)
         if bos and self.adds_bos and self.bos_id is not None and ids[:1] != [self.bos_id]:
             ids.insert(0, self.bos_id)
@@ -151,7 +150,7 @@ def load_tokenizer(source: ModelSource) -> TextModel:
     """The model's own text side, or the one that `source.tokenizer` names. Downloads no weights."""
     location = locate(source.tokenizer) if source.tokenizer else locate(source.model, source.pin)
     try:
-        return TextModel(read_text_side(location))
+        return TextModel(read_text_side(location, overriding=bool(source.tokenizer)))
     except ValueError as error:  # from the tokenizers library
         raise SetupError(f"{location.name}: the tokenizer is invalid: {str(error)[:300]}") from None
 

@@ -137,7 +137,9 @@ def test_templates_come_from_the_settings_or_from_their_own_file(tmp_path):
     write_tokenizer(tmp_path, chat_template=named)
     assert (load(tmp_path).chat_template, load(tmp_path).tool_template) == ("plain", "tools")
     (tmp_path / "chat_template.jinja").write_bytes("é\r\nown".encode("utf-8-sig"))
-    assert load(tmp_path).chat_template == "é\nown"
+    (tmp_path / "additional_chat_templates").mkdir()
+    (tmp_path / "additional_chat_templates" / "tool_use.jinja").write_text("own tools")
+    assert (load(tmp_path).chat_template, load(tmp_path).tool_template) == ("é\nown", "own tools")
 
 
 @pytest.mark.parametrize("write", [write_gguf, write_apr])
@@ -147,6 +149,7 @@ def test_a_single_file_has_its_own_text_side_unless_overridden(tmp_path, write):
     assert text.encode("hello<|im_end|>") == [260, 266, 2]
     assert (text.chat_template, text.end_ids) == (CHAT_TEMPLATE, (2, 0))
     write_tokenizer(tmp_path / "other", chat_template="other")
+    write_gguf(tmp_path / "other" / "beside.gguf", CONFIG, random_tensors(CONFIG))
     for override in ("other", "other/tokenizer.json"):
         assert load(model, tmp_path / override).chat_template == "other"
 

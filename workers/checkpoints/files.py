@@ -16,6 +16,7 @@ from shardline.kernels.formats import Bytes
 from shardline.workers.fields import Fields
 
 MAX_HEADER_BYTES = 128 << 20  # of any metadata; the largest real tokenizers take a quarter of this
+TEMPLATE_FOLDER = "additional_chat_templates"  # the one subfolder that a local model may need
 _LFS_POINTER = b"version https://git-lfs"
 
 
@@ -122,7 +123,8 @@ class LocalFolder(Folder):
     def __init__(self, path: Path) -> None:
         self.label, self._path = str(path), path
         with reading(path):
-            self.names = frozenset(os.listdir(path))
+            templates = (f"{TEMPLATE_FOLDER}/{file.name}" for file in path.glob(f"{TEMPLATE_FOLDER}/*"))
+            self.names = frozenset([*os.listdir(path), *templates])
 
     def _open(self, name: str) -> File:
         return LocalFile(self._path / name)

@@ -21,6 +21,7 @@ T = TypeVar("T")
 _PATIENCE = 30.0  # seconds to wait for the hub's answer,
 _PATIENCE_IF_CACHED = 2.0  # and when the cache has one too
 _BLOCK = 1 << 20
+_SMALL_FILES = ["config.json", ".gitattributes"]  # a repository has one of them at least
 _RANGED = (".safetensors", ".gguf")
 _FAILURES = (OSError, ValueError, errors.HTTPError, errors.RevisionResolutionError, errors.XetDownloadError)
 
@@ -85,9 +86,9 @@ def _list_sizes(repo: str, commit: str) -> dict[str, int]:
 
     with suppress(errors.CachedRepoTreeNotFoundError):
         return cached()
-    # Downloading nothing stores the listing. Offline, it finds whatever another program has cached.
+    # Any snapshot stores the listing. Offline, this finds whatever another program has cached.
     snapshot = Path(
-        _within(_PATIENCE, lambda: hub.snapshot_download(repo, revision=commit, allow_patterns=[]))
+        _within(_PATIENCE, lambda: hub.snapshot_download(repo, revision=commit, allow_patterns=_SMALL_FILES))
     )
     with suppress(errors.CachedRepoTreeNotFoundError):
         return cached()

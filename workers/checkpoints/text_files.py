@@ -7,7 +7,7 @@ from tokenizers import AddedToken, Tokenizer
 from shardline.config.errors import SetupError
 from shardline.workers.checkpoints.apr import read_apr_header
 from shardline.workers.checkpoints.containers import identify
-from shardline.workers.checkpoints.files import Folder
+from shardline.workers.checkpoints.files import TEMPLATE_FOLDER, Folder
 from shardline.workers.checkpoints.gguf import part_names
 from shardline.workers.checkpoints.gguf_header import read_header
 from shardline.workers.checkpoints.locate import SHARD_INDEX, Location
@@ -20,15 +20,16 @@ from shardline.workers.checkpoints.vocabularies import (
 from shardline.workers.fields import Fields
 
 _TOKENIZER = "tokenizer.json"
-_TEMPLATE_FILES = {"default": "chat_template.jinja", "tool_use": "additional_chat_templates/tool_use.jinja"}
+_TEMPLATE_FILES = {"default": "chat_template.jinja", "tool_use": f"{TEMPLATE_FOLDER}/tool_use.jinja"}
 _NAME_ONE = "name a folder or Hugging Face id that has one with --tokenizer"
 
 
-def read_text_side(location: Location) -> TextSide:
+def read_text_side(location: Location, overriding: bool) -> TextSide:
+    """A folder that is `overriding` gives its tokenizer.json, even if a GGUF file lies beside that."""
     folder, name = location.folder, location.file
     if name and name.endswith(".json") and name not in (SHARD_INDEX, "config.json"):
         return _from_files(folder, name)
-    if name == "tokenizer.model":
+    if name == "tokenizer.model" or (overriding and name is None and _TOKENIZER in folder.names):
         return _from_files(folder, _TOKENIZER)
     if name is None:
         try:

@@ -198,6 +198,6 @@ def test_a_type_picks_one_gguf_model_of_many(hub):
 )
 def test_the_hubs_refusals_are_explained(hub, model, message):
     write_model(hub.root / FIRST)
-    hub.gated = True
+    hub.gated = "gated" in message
     with pytest.raises(SetupError, match=message):
         open_checkpoint(ModelSource(model))

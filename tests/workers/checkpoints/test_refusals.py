@@ -224,7 +224,7 @@ def test_mutated_headers_are_refused_cleanly_or_load(model):
         assert tracemalloc.get_traced_memory()[1] < 32 << 20
     finally:
         tracemalloc.stop()
-    assert False in outcomes
+    assert outcomes == {False, True}
 
 
 @pytest.mark.parametrize("name", ["config.json", "tokenizer_config.json", "generation_config.json"])
