@@ -21,21 +21,27 @@ class Policy:
     candidates: tuple[Mode, ...] = ()
     recent: Mode = FLOAT16
     max_error: float = math.inf  # keys: expected attention-score error; values: relative RMS error
+    reach_exponent: float = 0.0  # how strongly errors are weighed by the head's attention to distant tokens
     max_outlier_fraction: float = math.inf
     max_abs: float = math.inf
     max_channel_range: float = math.inf
 
 
-def _ladder(scheme: Scheme, bits: tuple[int, ...], max_error: float) -> Policy:
-    return Policy(tuple(Mode(scheme, width) for width in bits), max_error=max_error)
+def _tier(key_error: float, value_error: float) -> tuple[Policy, Policy]:
+    """Each tile takes the fewest bits that meet its budget. The budgets were tuned on SmolLM2."""
+
+    def ladder(scheme: Scheme, max_error: float) -> Policy:
+        modes = tuple(Mode(scheme, bits) for bits in (2, 3, 4, 5, 6, 8))
+        return Policy(modes, max_error=max_error, reach_exponent=0.3)
+
+    return ladder(Scheme.AFFINE, key_error), ladder(Scheme.SYMMETRIC, value_error)
 
 
-_KEY_BITS = (2, 3, 4, 5, 6, 8)
 TIERS: dict[Tier, tuple[Policy, Policy]] = {
     "exact": (Policy(), Policy()),
-    "strict": (_ladder(Scheme.AFFINE, _KEY_BITS, 0.1), _ladder(Scheme.SYMMETRIC, (5, 6, 8), 0.07)),
-    "balanced": (_ladder(Scheme.AFFINE, _KEY_BITS, 0.25), _ladder(Scheme.SYMMETRIC, (3, 4, 6, 8), 0.22)),
-    "aggressive": (_ladder(Scheme.AFFINE, _KEY_BITS, 0.42), _ladder(Scheme.SYMMETRIC, (2, 3, 4, 8), 0.4)),
+    "strict": _tier(0.08, 0.09),
+    "balanced": _tier(0.25, 0.27),
+    "aggressive": _tier(0.47, 0.52),
 }
 
 
@@ -48,6 +54,7 @@ class PolicyRule:
     kind: Literal["keys", "values", "both"] = "both"
     recent: str = "M3/float16"
     max_error: float | None = None
+    reach_exponent: float | None = None
     max_outlier_fraction: float | None = None
     max_abs: float | None = None
     max_channel_range: float | None = None
@@ -63,7 +70,7 @@ class PolicyRule:
                 f"{key}.candidates: a page never grows, so {FLOAT32} must be the recent mode too"
             )
         limits = {}
-        for name in ("max_error", "max_outlier_fraction", "max_abs", "max_channel_range"):
+        for name in ("max_error", "reach_exponent", "max_outlier_fraction", "max_abs", "max_channel_range"):
             if (limit := getattr(self, name)) is not None:
                 if not limit >= 0:
                     raise SetupError(f"{key}.{name}: must be 0 or more, not {limit}")

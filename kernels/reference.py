@@ -8,7 +8,16 @@ from shardline.kernels.backend import Done, Pending
 from shardline.kernels.batch import PAGE_TOKENS, Batch, Floats, Ints, Limits, Samples, Sampling
 from shardline.kernels.host import HostPages
 from shardline.kernels.pages.codec import decode
-from shardline.kernels.pages.layout import KEYS, VALUES, CacheLayout, fields, hadamard, tile_bytes
+from shardline.kernels.pages.layout import (
+    EARLY_REACH,
+    KEYS,
+    NEAR_PAGES,
+    VALUES,
+    CacheLayout,
+    fields,
+    hadamard,
+    tile_bytes,
+)
 from shardline.kernels.program import Attend, Embed, Gather, Norm, Program, Project, Sample
 
 
@@ -69,11 +78,14 @@ class ReferenceBackend(HostPages):
             tile = (op.layer * heads.kv + head) * 2
             for row, position in enumerate(positions):
                 page, slot = pages[position // PAGE_TOKENS], position % PAGE_TOKENS
-                self._store(page, tile, slot, q[row, head], k[row, head], v[row, head])
+                self._store(page, tile, slot, k[row, head], v[row, head])
             keys = np.concatenate([self._tile(page, tile + KEYS) for page in pages], axis=1)
             values = np.concatenate([self._tile(page, tile + VALUES) for page in pages])
             scores = q[:, head] @ keys[:, : positions[-1] + 1] / np.sqrt(heads.size)
-            out[:, head] = _softmax(np.where(visible, scores, -np.inf)) @ values[: positions[-1] + 1]
+            weights = _softmax(np.where(visible, scores, -np.inf))
+            out[:, head] = weights @ values[: positions[-1] + 1]
+            for row, position in enumerate(positions if self.cache.has_statistics(op.layer) else ()):
+                self._tally(pages, tile, position, q[row, head], weights[row])
         return (out @ hadamard(heads.size)).reshape(len(rows), -1)
 
     def _turn(self, x: Floats, positions: NDArray[np.int64]) -> Floats:
@@ -83,7 +95,7 @@ class ReferenceBackend(HostPages):
         first, second = np.split(x, 2, axis=-1)
         return np.concatenate([first * cos - second * sin, second * cos + first * sin], axis=-1)
 
-    def _store(self, page: int, tile: int, slot: int, queries: Floats, key: Floats, value: Floats) -> None:
+    def _store(self, page: int, tile: int, slot: int, key: Floats, value: Floats) -> None:
         size = self.cache.head_size
         for kind, vector in (KEYS, key), (VALUES, value):
             offset, tag = divmod(int(self.directory[page, tile + kind]), 256)
@@ -91,9 +103,17 @@ class ReferenceBackend(HostPages):
             floats = self.arena[offset : offset + field.end].view(field.dtype).reshape(field.shape)
             largest = np.finfo(field.dtype).max
             (floats.T if kind == KEYS else floats)[slot] = np.clip(vector, -largest, largest)
-            if kind == KEYS and self.cache.policy(tile).candidates:
-                energy = self.arena[offset + field.end :][: size * 2].view(np.float32)
-                energy[:] = (queries**2).reshape(-1, size // 2).mean(axis=0) + (energy if slot else 0)
+
+    def _tally(self, pages: Ints, tile: int, position: int, queries: Floats, weights: Floats) -> None:
+        """Add one token to its page's statistics."""
+        size, (page, slot) = self.cache.head_size, divmod(position, PAGE_TOKENS)
+        start = (self.directory[pages[page], tile] >> 8) + tile_bytes(
+            self.cache.policy(tile).recent, KEYS, size
+        )
+        sums = self.arena[start:][: size * 2 + 4].view(np.float32)
+        distant = weights[:, PAGE_TOKENS : (page - NEAR_PAGES + 1) * PAGE_TOKENS]
+        reach = (distant**2).sum(axis=1).mean() if page > NEAR_PAGES else EARLY_REACH
+        sums[:] = np.append((queries**2).reshape(-1, size // 2).mean(axis=0), reach) + (sums if slot else 0)
 
     def _tile(self, page: int, tile: int) -> Floats:
         cache, kind = self.cache, tile % 2
@@ -139,7 +159,7 @@ def probabilities(logits: Floats, sampling: Sampling, row: int) -> NDArray[np.fl
 
 def sample(logits: Floats, sampling: Sampling, keep_logits: bool = False) -> Samples:
     tokens = sampling.forced.copy()
-    for row in np.flatnonzero(tokens < 0):
+    for row in np.flatnonzero(tokens < 0).tolist():
         running = probabilities(logits[row], sampling, row).cumsum()
         tokens[row] = np.searchsorted(running, sampling.uniform[row] * running[-1], side="right")
     shifted = logits - logits.max(axis=1, keepdims=True)

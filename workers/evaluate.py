@@ -27,7 +27,7 @@ _FEWEST_TOKENS = 4
 
 @dataclass(frozen=True)
 class LayerModes:
-    """How many of a layer's aged key, or value, tiles took each mode, and had each reason to pass one over."""
+    """How many of a layer's aged keys or values took each mode, and had each reason to pass one over."""
 
     layer: int
     kind: str
@@ -48,7 +48,7 @@ class Evaluation:
 
 
 def aged_pages(tokens: int, window: int) -> range:
-    """Which of a sequence's pages are past the recent window. The first stays exact: attention leans on it."""
+    """A sequence's pages that are past the recent window. The first stays exact: attention leans on it."""
     return range(1, max(1, (tokens - window) // PAGE_TOKENS))
 
 

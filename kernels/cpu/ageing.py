@@ -16,7 +16,7 @@ from shardline.kernels.cpu.ir import F32, I8, I16, I32, I64, Pointer, Value
 from shardline.kernels.cpu.isa import Vectors
 from shardline.kernels.cpu.tiles import Tile
 from shardline.kernels.pages.layout import KEYS, VALUES
-from shardline.kernels.pages.planner import Reason
+from shardline.kernels.pages.planner import REACH_FLOOR, TYPICAL_REACH, Reason
 
 
 @dataclass(frozen=True)
@@ -25,8 +25,8 @@ class Climb(Kernel):
 
     size: int
     ARGUMENTS: ClassVar = {
-        "arena": I8, "entries": I64, "tiles": INT, "ladders": I32, "rungs": INT, "budgets": F32, "tags": I8,
-        "reasons": I8,
+        "arena": I8, "entries": I64, "tiles": INT, "ladders": I32, "rungs": INT, "budgets": F32,
+        "exponents": F32, "tags": I8, "reasons": I8,
     }  # fmt: skip
 
     def scratch_bytes(self) -> int:
@@ -42,7 +42,9 @@ class Climb(Kernel):
     def _climb(self, code: Vectors, given: Arguments, task: Value, tile: Tile, scratch: Pointer) -> None:
         index, codes = task % given.tiles, scratch.to(I32)
         factors = (scratch + self.size * PAGE_TOKENS).to(I16)  # scales, then centres
-        energy = (tile.data + 2 * self.size * PAGE_TOKENS).to(F32)
+        energy = Tile(code, given.arena, given.entries[task - tile.kind], KEYS, self.size).statistics()
+        reach = energy[self.size // 2] * (1 / PAGE_TOKENS)
+        weight = code.math("pow", (reach + REACH_FLOOR) * (1 / TYPICAL_REACH), given.exponents[index])
         chosen, reasons = code.variable(0), code.variable(0)
         with code.loop(index * given.rungs, (index + 1) * given.rungs) as rung:
             tag = given.ladders[rung]
@@ -62,7 +64,7 @@ class Climb(Kernel):
                 over = (
                     code.max(power.value.sum(), 1e-30) if tile.kind == VALUES else self.size * PAGE_TOKENS**2
                 )
-                error = code.math("sqrt", wrong.value.sum() / over)
+                error = code.math("sqrt", wrong.value.sum() / over) * weight
                 too_wrong = code.select(error > given.budgets[index], Reason.OVER_ERROR_BUDGET.value, 0)
                 fault = code.select(error < np.inf, too_wrong, Reason.OUT_OF_RANGE.value)
                 chosen.value, reasons.value = code.select(fault > 0, 0, tag), reasons.value | fault
@@ -81,32 +83,29 @@ class Climb(Kernel):
         def inverse(value: Value) -> Value:
             return code.select(value > 0.0, 1.0 / code.max(value, 1e-30), 0.0)
 
-        def levels(scale: Value, centre: Value) -> list[Value]:
-            factor = inverse(scale)
-            scaled = (code.fma(part - centre, factor, half) for part in parts)
-            return [code.round(code.max(code.min(each, count - 1.0), 0.0)) - half for each in scaled]
-
         def mean(terms: list[Value]) -> Value:
             return reduce(Value.__add__, terms).sum() * (1 / (len(terms) * code.lanes))
 
         low, high = reduce(code.min, parts).min(), reduce(code.max, parts).max()
         reach = code.max(high, -low)
         low, high = code.select(affine, low, -reach), code.select(affine, high, reach)
-        centre = (high + low) * 0.5
-        level, value = levels((high - low) / count, centre), [part - centre for part in parts]
+        middle, factor = (high + low) * 0.5, inverse(high - low) * count
+        value = [part - middle for part in parts]
+        cells = (code.max(code.min(code.fma(each, factor, half), count - 1.0), 0.0) for each in value)
+        level = [code.round(each) - half for each in cells]
         mean_level, mean_value = (code.select(affine, mean(terms), 0.0) for terms in (level, value))
-        spread = mean([each * each for each in level]) - mean_level * mean_level
-        scale = (
-            mean([a * b for a, b in zip(level, value, strict=True)]) - mean_level * mean_value
-        ) * inverse(spread)
-        stored = code.to_half(scale), code.to_half(centre + mean_value - scale * mean_level)
-        scale, centre = (code.from_half(each) for each in stored)
+        variance = mean([each * each for each in value]) - mean_value * mean_value
+        agreement = mean([a * b for a, b in zip(level, value, strict=True)]) - mean_level * mean_value
+        stored_scale = code.to_half(variance * inverse(agreement))
+        scale = code.from_half(stored_scale)
+        stored_centre = code.to_half(middle + mean_value - scale * mean_level)
+        centre = code.from_half(stored_centre)
         errors = code.splat(0.0)
-        for at, (part, each) in enumerate(zip(parts, levels(scale, centre), strict=True)):
+        for at, (part, each) in enumerate(zip(parts, level, strict=True)):
             codes[at * code.lanes] = (each + half).cast("fptosi", I32)
             miss = part - code.fma(each, scale, centre)
             errors = code.fma(miss, miss, errors)
-        return *stored, errors
+        return stored_scale, stored_centre, errors
 
     def _pack(self, code: Vectors, tile: Tile, tag: Value, codes: Pointer, factors: Pointer) -> None:
         bits, words = tag & 15, tile.data.to(I32)

@@ -18,26 +18,26 @@ from shardline.kernels.cpu.compiler import INT, REAL, Arguments, Kernel
 from shardline.kernels.cpu.ir import F32, I8, I16, I32, I64, Operand, Pointer, Value
 from shardline.kernels.cpu.isa import LOG2_E, Vectors
 from shardline.kernels.cpu.tiles import Row, Tile
-from shardline.kernels.pages.layout import KEYS, VALUES, project_rank
+from shardline.kernels.pages.layout import EARLY_REACH, KEYS, NEAR_PAGES, VALUES, project_rank
 
 MAX_SPLITS = 8  # pieces of one decode
 _SPLIT_PAGES = 4  # the fewest pages worth a piece
 _PIECE_ROWS = 96  # queries that share one expansion of a tile
 _TILE_ROWS = 6  # queries whose sums are held in registers together
-_STATE = 16  # floats after a partial result: its running maximum and total, padded to a cache line
+_STATE = 16  # floats after a partial result: its running maximum, total and reach, padded to a cache line
 _SLACK = 6.0  # the running maximum may trail the true one by this much, so it is seldom rescaled
-_NEGLIGIBLE = -60.0
+_NEGLIGIBLE = -40.0  # smaller weights count as 0, so that their squares are never subnormal
 RUN_FIELDS, PIECE_FIELDS = 4, 7
 
 
 def plan_runs(batch: Batch) -> list[tuple[int, ...]]:
-    """(first token, count, first slot in the page, page id) of each run."""
-    runs, pages = [], batch.pages
+    """(first token, count, first position, page id) of each run."""
+    runs: list[tuple[int, ...]] = []
     for start, stop, position, first_page in _chunks(batch):
         while start < stop:
             page, slot = divmod(position, PAGE_TOKENS)
             count = min(stop - start, PAGE_TOKENS - slot)
-            runs.append((start, count, slot, pages[first_page + page]))
+            runs.append((start, count, position, batch.pages[first_page + page]))
             start, position = start + count, position + count
     return runs
 
@@ -83,6 +83,15 @@ class _Geometry(Kernel):
     def head(self, code: Vectors, source: Pointer) -> list[Value]:
         return [source.vector(at) for at in range(0, self.size, code.lanes)]
 
+    def run(self, code: Vectors, given: Arguments, task: Value) -> tuple[Value, Value, Value, Tile, Tile]:
+        """A task's first token, count and first position, and its KV head's two tiles."""
+        first, count, position, page = (
+            given.runs[task // given.kv * RUN_FIELDS + i] for i in range(RUN_FIELDS)
+        )
+        entries = given.directory + page * given.tiles + 2 * (task % given.kv)
+        keys, values = (Tile(code, given.arena, entries[kind], kind, self.size) for kind in (KEYS, VALUES))
+        return first, count, position, keys, values
+
     def put(self, code: Vectors, target: Pointer, parts: list[Value]) -> None:
         for index, part in enumerate(parts):
             target[index * code.lanes] = part
@@ -90,24 +99,19 @@ class _Geometry(Kernel):
 
 @dataclass(frozen=True)
 class Store(_Geometry):
-    """For one run and KV head: turns the queries where they lie, and writes the keys and values to the page."""
+    """For one run and KV head: turns the queries in place, and writes the keys and values to the page."""
 
     normed: bool
     ARGUMENTS: ClassVar = {
         "source": F32, "stride": INT, "kv": INT, "runs": I32, "turns": F32, "arena": I8, "directory": I64,
-        "tiles": INT, "energy": INT, "query_weight": F32, "key_weight": F32, "epsilon": REAL,
+        "tiles": INT, "tallies": INT, "query_weight": F32, "key_weight": F32, "epsilon": REAL,
     }  # fmt: skip
 
     def emit(self, code: Vectors, given: Arguments, task: Value, scratch: Pointer) -> None:
         size, group, head = self.size, self.group, task % given.kv
-        first, count, first_slot, page = (
-            given.runs[task // given.kv * RUN_FIELDS + i] for i in range(RUN_FIELDS)
-        )
-        entries = given.directory + page * given.tiles + 2 * head
-        keys, values = (Tile(code, given.arena, entries[kind], kind, size) for kind in (KEYS, VALUES))
-        key_bytes = code.select(keys.is_any(Scheme.FLOAT32), 4, 2) * size * PAGE_TOKENS
+        first, count, position, keys, values = self.run(code, given, task)
         with code.loop(0, count) as index:
-            row, slot = given.source + (first + index) * given.stride, first_slot + index
+            row, slot = given.source + (first + index) * given.stride, (position + index) % PAGE_TOKENS
             turn = partial(self._turn, code, given.turns + (first + index) * size, given.epsilon)
             power = [code.variable(code.splat(0.0)) for _ in range(size // 2 // code.lanes)]
             with code.loop(head * group, (head + 1) * group) as query:
@@ -115,8 +119,8 @@ class Store(_Geometry):
                 self.put(code, row + query * size, [part * (LOG2_E / size**0.5) for part in parts])
                 for at, part in enumerate(parts):
                     power[at % len(power)].value = code.fma(part, part, power[at % len(power)].value)
-            with code.when(given.energy > 0):
-                energy = (keys.data + key_bytes).to(F32)
+            with code.when(given.tallies > 0):
+                energy = keys.statistics()
                 for at, total in enumerate(power):
                     before = code.select(slot > 0, energy.vector(at * code.lanes), 0.0)
                     energy[at * code.lanes] = code.fma(total.value, 0.5 / group, before)
@@ -160,7 +164,7 @@ class Store(_Geometry):
 class Pieces(_Geometry):
     """One piece and KV head, with an online softmax over its pages.
 
-    A decode multiplies each tile's rows as they are unpacked. Many queries share one float32 copy of the tile.
+    A decode multiplies each tile's rows as they are unpacked. Many queries share a float32 copy of the tile.
     """
 
     ARGUMENTS: ClassVar = {
@@ -173,7 +177,7 @@ class Pieces(_Geometry):
         return piece_tokens(self.group) * self.group + _TILE_ROWS
 
     def scratch_bytes(self) -> int:
-        return 4 * (2 * self.size * PAGE_TOKENS + self._rows * (2 * self.size + PAGE_TOKENS + 2 * _STATE))
+        return 4 * (2 * self.size * PAGE_TOKENS + self._rows * (2 * self.size + PAGE_TOKENS + 3 * _STATE))
 
     def emit(self, code: Vectors, given: Arguments, task: Value, scratch: Pointer) -> None:
         size, group, head = self.size, self.group, task % given.kv
@@ -185,7 +189,8 @@ class Pieces(_Geometry):
         sums = queries + self._rows * size
         scores = sums + self._rows * size
         totals = scores + self._rows * PAGE_TOKENS  # per lane, so that a page needs no sum across lanes
-        peaks = totals + self._rows * _STATE
+        reaches = totals + self._rows * _STATE
+        peaks = reaches + self._rows * _STATE
         rows, zero = count * group, code.splat(0.0)
         with code.loop(0, rows + _TILE_ROWS - 1) as row:
             real = code.min(row, rows - 1)
@@ -194,7 +199,7 @@ class Pieces(_Geometry):
             )
             self.put(code, queries + row * size, self.head(code, query))
             self.put(code, sums + row * size, [zero] * (size // code.lanes))
-            totals[row * _STATE], peaks[row] = zero, -1e30
+            totals[row * _STATE], reaches[row * _STATE], peaks[row] = zero, zero, -1e30
 
         def tile(page: Value, kind: int) -> Tile:
             entry = given.directory[given.pages[page_list + page] * given.tiles + 2 * head + kind]
@@ -229,15 +234,16 @@ class Pieces(_Geometry):
             ):
                 self._hide(code, scores + row * PAGE_TOKENS, newest + row // group, given.window)
             with code.loop(0, rows) as row:
-                self._weigh(
-                    code, scores + row * PAGE_TOKENS, sums + row * size, totals + row * _STATE, peaks + row
-                )
+                distant = (page > 0) & (newest + row // group >= NEAR_PAGES * PAGE_TOKENS)
+                state = totals + row * _STATE, reaches + row * _STATE, peaks + row
+                self._weigh(code, scores + row * PAGE_TOKENS, sums + row * size, distant, *state)
             multiply(page, VALUES, scores, sums, code.min(newest + count, PAGE_TOKENS))
         with code.loop(0, rows) as row:
             index = ((result + row // group) * given.kv + head) * group + row % group
             out = given.partials + index * self.partial_floats
             self.put(code, out, self.head(code, sums + row * size))
             out[size], out[size + 1] = peaks[row], totals.vector(row * _STATE).sum()
+            out[size + 2] = reaches.vector(row * _STATE).sum()
 
     def _multiply(
         self, code: Vectors, tile: Tile, depth: Operand, left: Pointer, out: Pointer, rows: int,
@@ -270,42 +276,70 @@ class Pieces(_Geometry):
             age = code.splat(own - at) - code.iota()
             scores[at] = code.select((age >= 0) & (age < window), scores.vector(at), -np.inf)
 
-    def _weigh(self, code: Vectors, scores: Pointer, sums: Pointer, total: Pointer, peak: Pointer) -> None:
+    def _weigh(
+        self,
+        code: Vectors,
+        scores: Pointer,
+        sums: Pointer,
+        distant: Value,
+        total: Pointer,
+        reach: Pointer,
+        peak: Pointer,
+    ) -> None:
         """Turn one query's scores into weights."""
         parts = [scores.vector(at) for at in range(0, PAGE_TOKENS, code.lanes)]
         highest = reduce(code.max, parts)
         with code.when((highest > peak[0] + _SLACK).any()):
             new = highest.max()
             shrink = code.exp2(code.splat(peak[0] - new), _NEGLIGIBLE)
-            peak[0], total[0] = new, total.vector() * shrink
+            peak[0], total[0], reach[0] = new, total.vector() * shrink, reach.vector() * shrink * shrink
             self.put(code, sums, [part * shrink for part in self.head(code, sums)])
         level = peak[0]
         weights = [code.exp2(part - level, _NEGLIGIBLE) for part in parts]
         self.put(code, scores, weights)
         total[0] = total.vector() + reduce(Value.__add__, weights)
+        with code.when(distant):
+            reach[0] = reduce(lambda squares, each: code.fma(each, each, squares), weights, reach.vector())
 
 
 @dataclass(frozen=True)
 class Merge(_Geometry):
-    """Joins one token's partial results, and undoes the values' rotation."""
+    """For one run and KV head: joins each token's partial results, and undoes the values' rotation."""
 
-    ARGUMENTS: ClassVar = {"partials": F32, "starts": I32, "heads": INT, "out": F32, "stride": INT}
+    ARGUMENTS: ClassVar = {
+        "kv": INT, "runs": I32, "arena": I8, "directory": I64, "tiles": INT, "tallies": INT, "partials": F32,
+        "starts": I32, "out": F32, "stride": INT,
+    }  # fmt: skip
 
     def emit(self, code: Vectors, given: Arguments, task: Value, scratch: Pointer) -> None:
-        first, last, size = given.starts[task], given.starts[task + 1], self.size
-        with code.loop(0, given.heads) as head:
-            peak, total = code.variable(-np.inf), code.variable(code.splat(0.0))
-            sums = [code.variable(code.splat(0.0)) for _ in range(size // code.lanes)]
-            with code.loop(first, last) as index:
-                peak.value = code.max(
-                    given.partials[(index * given.heads + head) * self.partial_floats + size], peak.value
-                )
-            with code.loop(first, last) as index:
-                piece = given.partials + (index * given.heads + head) * self.partial_floats
-                weight = code.exp2(code.splat(piece[size] - peak.value), _NEGLIGIBLE)
-                total.value = code.fma(weight, piece[size + 1], total.value)
-                for each, part in zip(sums, self.head(code, piece), strict=True):
-                    each.value = code.fma(part, weight, each.value)
-            inverse = 1.0 / total.value
-            out = given.out + task * given.stride + head * size
-            self.put(code, out, code.hadamard([each.value * inverse for each in sums]))
+        first, count, position, keys, _ = self.run(code, given, task)
+        first_head, reach = task % given.kv * self.group, code.variable(0.0)
+        with code.loop(first, first + count) as token, code.loop(first_head, first_head + self.group) as head:
+            reach.value += self._join(code, given, token, head)
+        with code.when(given.tallies > 0):
+            tally, early = keys.statistics() + self.size // 2, position // PAGE_TOKENS <= NEAR_PAGES
+            added = code.select(early, count.real() * EARLY_REACH, reach.value * (1 / self.group))
+            tally[0] = added + code.select(position % PAGE_TOKENS > 0, tally[0], 0.0)
+
+    def _join(self, code: Vectors, given: Arguments, token: Value, head: Value) -> Value:
+        """Write one query's result, and return its reach."""
+        size, stride = self.size, given.kv * self.group * self.partial_floats
+        pieces, span = (
+            given.partials + head * self.partial_floats,
+            (given.starts[token], given.starts[token + 1]),
+        )
+        peak, total, reach = code.variable(-np.inf), code.variable(0.0), code.variable(0.0)
+        sums = [code.variable(code.splat(0.0)) for _ in range(size // code.lanes)]
+        with code.loop(*span) as index:
+            peak.value = code.max(pieces[index * stride + size], peak.value)
+        with code.loop(*span) as index:
+            piece = pieces + index * stride
+            weight = code.exp2(code.splat(piece[size] - peak.value), _NEGLIGIBLE)[0]
+            total.value += weight * piece[size + 1]
+            reach.value += weight * weight * piece[size + 2]
+            for each, part in zip(sums, self.head(code, piece), strict=True):
+                each.value = code.fma(part, weight, each.value)
+        inverse = 1.0 / total.value
+        out = given.out + token * given.stride + head * size
+        self.put(code, out, code.hadamard([each.value * inverse for each in sums]))
+        return reach.value * inverse * inverse

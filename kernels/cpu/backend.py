@@ -55,6 +55,7 @@ class CpuBackend(HostPages):
         policies = [cache.policy(tile) for tile in range(cache.tiles)]
         self._other_tiles = np.flatnonzero([not is_ladder(policy) for policy in policies])
         self._budgets = np.array([policy.max_error for policy in policies], np.float32)
+        self._exponents = np.array([policy.reach_exponent for policy in policies], np.float32)
         self._ladders = np.zeros((cache.tiles, max(len(policy.candidates) for policy in policies)), np.int32)
         for ladder, policy in zip(self._ladders, policies, strict=True):
             if is_ladder(policy):
@@ -124,6 +125,7 @@ class CpuBackend(HostPages):
             "ladders": self._ladders,
             "rungs": self._ladders.shape[1],
             "budgets": self._budgets,
+            "exponents": self._exponents,
             "tags": others.tags,
             "reasons": reasons,
         }

@@ -55,7 +55,7 @@ class Vectors(Code):
         self.bytes = ir.VectorType(I8, 4 * isa.lanes)
 
     def dot(self, total: Value, pairs: Sequence[tuple[Value, Value]], bits: int) -> Value:
-        """Add, per lane, the products of four unsigned `bits`-wide codes with four signed bytes, for each pair."""
+        """For each pair, add each lane's four unsigned `bits`-wide codes times its four signed bytes."""
         if self.isa.dot == "vnni":
             for codes, inputs in pairs:
                 total = self.call(

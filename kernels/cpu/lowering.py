@@ -60,7 +60,7 @@ class Lowering:
             f.name: getattr(empty, f.name).copy() for f in fields(empty) if f.name in Choose.ARGUMENTS
         }
         self.sparse = np.zeros(4, np.int64)  # the addresses of the step's adjustments and masks
-        self.sampled = {
+        self.sampled: dict[str, NDArray[Any]] = {
             "tokens": np.zeros(limits.outputs, np.int32),
             "token_logprobs": np.zeros(limits.outputs, np.float32),
             "top_ids": np.zeros((limits.outputs, MAX_TOP_LOGPROBS), np.int32),
@@ -81,8 +81,12 @@ class Lowering:
         self._ones, self._no_bias = np.ones(widest, np.float32), np.zeros(widest, np.float32)
         self._records: dict[tuple[products.Inputs, int], NDArray[np.uint8]] = {}
         lower: dict[type, Any] = {
-            Embed: self._embed, Project: self._project, Attend: self._attend, Gather: self._gather, Sample: self._sample,
-        }  # fmt: skip
+            Embed: self._embed,
+            Project: self._project,
+            Attend: self._attend,
+            Gather: self._gather,
+            Sample: self._sample,
+        }
         self.phases: list[Phase] = [phase for op in program.ops for phase in lower[type(op)](op)]
 
     def panels(self, matrix: Matrix) -> Panels:
@@ -170,13 +174,12 @@ class Lowering:
         heads, cache, norm = self._program.heads, self._pages.cache, op.query_norm
         arguments = self._rows(op.source, "source") | {
             "kv": heads.kv,
-            "heads": heads.queries,
             "arena": self._pages.arena,
             "directory": self._pages.directory[0, op.layer * heads.kv * 2 :],
             "tiles": cache.tiles,
             "runs": self.runs,
             "turns": self.turns,
-            "energy": cache.has_energy(op.layer),
+            "tallies": cache.has_statistics(op.layer),
             "query_weight": norm and np.ascontiguousarray(norm.weight),
             "key_weight": op.key_norm and np.ascontiguousarray(op.key_norm.weight),
             "epsilon": norm.epsilon if norm else 0,
@@ -191,5 +194,7 @@ class Lowering:
         return [
             Phase(attention.Store(*shape, norm is not None), arguments, Count.RUNS, repeat=heads.kv),
             Phase(attention.Pieces(*shape), arguments, Count.PIECES, repeat=heads.kv),
-            Phase(attention.Merge(*shape), arguments | self._rows(op.out, "out"), Count.TOKENS),
+            Phase(
+                attention.Merge(*shape), arguments | self._rows(op.out, "out"), Count.RUNS, repeat=heads.kv
+            ),
         ]

@@ -64,7 +64,8 @@ class Prepare(Kernel):
                 squares = [code.variable(code.splat(0.0)) for _ in offsets]
                 with code.loop(0, given.columns, BLOCK) as column:
                     for total, offset in zip(squares, offsets, strict=True):
-                        total.value = code.fma(*[row.vector(column + offset)] * 2, total.value)
+                        part = row.vector(column + offset)
+                        total.value = code.fma(part, part, total.value)
                 mean = reduce(Value.__add__, (total.value for total in squares)).sum() / given.columns.real()
                 factor.value = 1.0 / code.math("sqrt", mean + given.epsilon)
             with code.loop(0, blocks) as block:

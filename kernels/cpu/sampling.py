@@ -25,9 +25,9 @@ _ONE = 0x3F800000  # the bits of the largest weight
 class Choose(Kernel):
     vocabulary: int
     ARGUMENTS: ClassVar = {
-        "logits": F32, "stride": INT, "temperature": F32, "top_k": I32, "top_p": F32, "min_p": F32, "uniform": F32,
-        "forced": I32, "logprobs": I32, "adjust_offsets": I32, "mask_rows": I32, "sparse": I64, "tokens": I32,
-        "token_logprobs": F32, "top_ids": I32, "top_logprobs": F32,
+        "logits": F32, "stride": INT, "temperature": F32, "top_k": I32, "top_p": F32, "min_p": F32,
+        "uniform": F32, "forced": I32, "logprobs": I32, "adjust_offsets": I32, "mask_rows": I32,
+        "sparse": I64, "tokens": I32, "token_logprobs": F32, "top_ids": I32, "top_logprobs": F32,
     }  # fmt: skip
 
     @property
@@ -149,9 +149,11 @@ class Choose(Kernel):
         with code.loop(0, self._length // PADDING) as run:
             chosen.value = code.select(ends[run] <= goal, run, chosen.value)
         token, running.value = code.variable(best), ends[chosen.value]
-        with code.loop(chosen.value * PADDING, (chosen.value + 1) * PADDING) as at:
-            with code.when((weights[at] >= floor) & (weights[at] > 0.0) & (running.value <= goal)):
-                token.value, running.value = at, running.value + weights[at]
+        with (
+            code.loop(chosen.value * PADDING, (chosen.value + 1) * PADDING) as at,
+            code.when((weights[at] >= floor) & (weights[at] > 0.0) & (running.value <= goal)),
+        ):
+            token.value, running.value = at, running.value + weights[at]
         return token.value
 
     def _report(self, code: Vectors, given: Arguments, task: Value, logits: Pointer, token: Value) -> None:

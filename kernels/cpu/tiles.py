@@ -31,6 +31,12 @@ class Tile:
     def is_any(self, *schemes: Scheme) -> Value:
         return (1 << self.scheme & sum(1 << scheme for scheme in schemes)) > 0
 
+    def statistics(self) -> Pointer:
+        """Those of the page, which follow its recent key tile."""
+        return (self.data + self.code.select(self.is_any(Scheme.FLOAT32), 4, 2) * self.depth * self.width).to(
+            F32
+        )
+
     def read_common(self, use: Callable[[Row], None], otherwise: Callable[[], None]) -> None:
         """Emit `use` once for each of the modes that the built-in tiers pick, reading the stored bytes."""
         code = self.code

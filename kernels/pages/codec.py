@@ -55,7 +55,10 @@ def decode(xp: Any, data: Array, mode: Mode, kind: int, head_size: int, bases: A
     if "centre" in parts:
         values += parts["centre"][:, :, None]
     if "mean" in parts:
-        return parts["mean"][:, :, None] + parts.get("basis", bases).swapaxes(1, 2) @ values
+        return (
+            parts["mean"][:, :, None]
+            + (parts["basis"] if "basis" in parts else bases).swapaxes(1, 2) @ values
+        )
     return values
 
 
@@ -82,11 +85,11 @@ def _split(xp: Any, tiles: Array, mode: Mode, kind: int, bases: Array) -> dict[s
 
 
 def _fit_uniform(xp: Any, tiles: Array, bits: int, affine: bool) -> dict[str, Array]:
-    """Cut each row's range into 2^bits equal cells, refit the levels by least squares, and round again."""
+    """Cut each row's range into 2^bits equal cells, then scale the levels so that the row is not shrunk.
 
-    def levels(scale: Array, centre: Array) -> Array:
-        codes = xp.rint((tiles - centre) * _inverse(xp, scale) + _half(bits))
-        return xp.clip(codes, 0, (1 << bits) - 1) - _half(bits)
+    A least-squares scale would have less error, but it pulls every value toward the mean, and attention does
+    not average that away as it does noise.
+    """
 
     def mean(values: Array) -> Array:
         return values.mean(axis=2, keepdims=True)
@@ -95,13 +98,13 @@ def _fit_uniform(xp: Any, tiles: Array, bits: int, affine: bool) -> dict[str, Ar
     if not affine:
         high = xp.maximum(high, -low)
         low = -high
-    centre = (high + low) / 2
-    level, value = levels((high - low) / (1 << bits), centre), tiles - centre
+    middle, count = (high + low) / 2, 1 << bits
+    codes = xp.clip(xp.rint((tiles - middle) * _inverse(xp, high - low) * count + _half(bits)), 0, count - 1)
+    level, value = codes - _half(bits), tiles - middle
     mean_level, mean_value = (mean(level), mean(value)) if affine else (0, 0)
-    spread = mean(level * level) - mean_level * mean_level
-    scale = (mean(level * value) - mean_level * mean_value) * _inverse(xp, spread)
-    scale, centre = _as_stored(xp, scale), _as_stored(xp, centre + mean_value - scale * mean_level)
-    return {"codes": levels(scale, centre) + _half(bits), "scale": scale, "centre": centre}
+    variance = mean(value * value) - mean_value * mean_value
+    scale = _as_stored(xp, variance * _inverse(xp, mean(level * value) - mean_level * mean_value))
+    return {"codes": codes, "scale": scale, "centre": middle + mean_value - scale * mean_level}
 
 
 def _fit_low_rank(xp: Any, tiles: Array, mode: Mode, bases: Array) -> dict[str, Array]:

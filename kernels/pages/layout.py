@@ -19,17 +19,22 @@ words[w, j]. Row r has bits [r * bits, (r + 1) * bits). Adjacent columns thus un
     affine      words, scale, centre                           scale[r] * (code - half) + centre[r]
     symmetric   words, scale                                   scale[r] * (code - half)
     lut         words, scale, table                            scale[r] * table[code]
-    turbo3      words, scale                                   scale[r] * TURBO3_LEVELS[code]; for keys this is
-                                                               the Hadamard rotation of each column
+    turbo3      words, scale                                   scale[r] * TURBO3_LEVELS[code]; for keys this
+                                                               is the Hadamard rotation of each column
     int8        words, scale (one per token)                   scale[token] * (code - 128)
     sketch      words, scale, centre (rank rows), mean, basis  mean[r] + sum_k basis[k, r] * affine[k, j]
     project     the same, with `CacheLayout.bases` as basis
 
 where half = (2^bits - 1) / 2. A recent tile holds garbage, NaN included, past the last token written.
 
-A recent key tile of a layer whose keys age is followed by its *energy*: float32 [head size / 2], the sum
-over the page's tokens of q^2, averaged over the group's query heads and both channels of each rotary pair.
-Writing a page's first token resets it. The planner weighs key errors by it.
+In a layer that ages, a recent key tile is followed by the page's *statistics*, by which the planner weighs
+errors. They are float32 sums over the page's tokens, each averaged over the group's query heads, and writing
+the page's first token resets them. So they depend on the page's own prefix, and on no other request.
+
+    energy  [head size / 2]  q^2, averaged over both channels of each rotary pair
+    reach   [1]              the squared attention weights on *distant* tokens: those of the token's own page
+                             less NEAR_PAGES, or earlier, but not of the first page. A token that is too early
+                             to have any adds EARLY_REACH.
 """
 
 import math
@@ -47,6 +52,8 @@ KEYS, VALUES = 0, 1
 TILE_ALIGN = 64
 LUT_ENTRIES = 16  # a table of fewer levels repeats to fill them
 SKETCH_RANK = 8
+NEAR_PAGES = 2
+EARLY_REACH = 0.01
 TURBO3_LEVELS = (-2.152, -1.344, -0.756, -0.245, 0.245, 0.756, 1.344, 2.152)
 
 
@@ -63,6 +70,10 @@ class Field:
 
 def tile_shape(kind: int, head_size: int) -> tuple[int, int]:
     return (head_size, PAGE_TOKENS) if kind == KEYS else (PAGE_TOKENS, head_size)
+
+
+def statistics_bytes(head_size: int) -> int:
+    return head_size * 2 + TILE_ALIGN
 
 
 def project_rank(head_size: int) -> int:
@@ -100,7 +111,7 @@ def tile_bytes(mode: Mode, kind: int, head_size: int) -> int:
 
 @cache
 def hadamard(head_size: int) -> NDArray[np.float32]:
-    """The rotation of a head: Sylvester blocks of the largest power of two that divides it. Its own inverse."""
+    """A head's rotation, its own inverse: Sylvester blocks of the largest power of two that divides it."""
     block = np.ones((1, 1))
     while len(block) < head_size & -head_size:
         block = np.block([[block, block], [block, -block]]) / math.sqrt(2)
@@ -109,7 +120,7 @@ def hadamard(head_size: int) -> NDArray[np.float32]:
 
 @dataclass(frozen=True, eq=False)
 class CacheLayout:
-    """The shape of one stage's cache. Tile (layer * kv_heads + head) * 2 + kind belongs to that layer and head."""
+    """The shape of one stage's cache. A page's tiles are numbered (layer * kv_heads + head) * 2 + kind."""
 
     kv_heads: int
     head_size: int
@@ -129,15 +140,16 @@ class CacheLayout:
     def policy(self, tile: int) -> Policy:
         return self.policies[tile // (2 * self.kv_heads)][tile % 2]
 
-    def has_energy(self, layer: int) -> bool:
-        return bool(self.policies[layer][KEYS].candidates)
+    def has_statistics(self, layer: int) -> bool:
+        return any(policy.candidates for policy in self.policies[layer])
 
     @cached_property
     def recent_sizes(self) -> NDArray[np.int64]:
-        """The bytes of each tile of a recent page, energy included."""
+        """The bytes of each tile of a recent page, statistics included."""
         sizes = [
             [
-                tile_bytes(keys.recent, KEYS, self.head_size) + self.has_energy(layer) * self.head_size * 2,
+                tile_bytes(keys.recent, KEYS, self.head_size)
+                + self.has_statistics(layer) * statistics_bytes(self.head_size),
                 tile_bytes(values.recent, VALUES, self.head_size),
             ]
             for layer, (keys, values) in enumerate(self.policies)

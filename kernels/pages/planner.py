@@ -18,9 +18,14 @@ from shardline.config.modes import Scheme
 from shardline.kernels.backend import Choices, Longs
 from shardline.kernels.batch import PAGE_TOKENS
 from shardline.kernels.pages.codec import Array, decode, encode
-from shardline.kernels.pages.layout import KEYS, TILE_ALIGN, CacheLayout, tile_bytes
+from shardline.kernels.pages.layout import KEYS, TILE_ALIGN, CacheLayout, statistics_bytes, tile_bytes
 
 _UNIFORM = (Scheme.AFFINE, Scheme.SYMMETRIC)
+# An error reaches the output in proportion to the attention paid to old tokens, which differs a thousandfold
+# between heads. So it is multiplied by ((reach + REACH_FLOOR) / TYPICAL_REACH) ** reach_exponent. The floor
+# protects a head that looks far only now and then.
+TYPICAL_REACH = 0.002
+REACH_FLOOR = 0.0002
 
 
 class Reason(IntFlag):
@@ -75,7 +80,7 @@ def screen(policy: Policy, index: int, stats: PageStats) -> Array:
 
 
 def tile_error(xp: Any, tiles: Array, decoded: Array, query_power: Array) -> Array:
-    """For keys, the expected error of an attention score; for values (no `query_power`), the relative error."""
+    """For keys, the expected error of an attention score. For values (no `query_power`), relative error."""
     squared = ((tiles - decoded) ** 2).mean(axis=2)
     if query_power is not None:
         return xp.sqrt((query_power * squared).mean(axis=1))
@@ -94,20 +99,22 @@ def age_pages(
     for tile in range(cache.tiles) if tiles is None else tiles.tolist():
         if cache.policy(tile).candidates:
             groups.setdefault((cache.policy(tile), tile % 2), []).append(tile)
-    for (policy, kind), group in groups.items():
+    for group in groups.values():
         bases = None
         if cache.bases is not None:
             bases = xp.asarray(cache.bases.reshape(-1, *cache.bases.shape[2:])[np.array(group) // 2])
         for page, row in enumerate(entries):
             with np.errstate(all="ignore"):
-                chosen = _age_tiles(xp, arena, xp.asarray(row[group] >> 8), cache, policy, kind, bases)
+                chosen = _age_tiles(xp, arena, row, np.array(group), cache, bases)
             tags[page, group], reasons[page, group] = (part.tolist() for part in chosen)
     return Choices(tags, reasons)
 
 
 def _age_tiles(
-    xp: Any, arena: Array, offsets: Array, cache: CacheLayout, policy: Policy, kind: int, bases: Array
+    xp: Any, arena: Array, entries: Longs, group: NDArray[np.intp], cache: CacheLayout, bases: Array
 ) -> tuple[Array, Array]:
+    """Age some of one page's tiles, all of one policy and kind."""
+    policy, kind, offsets = cache.policy(group[0]), int(group[0] % 2), xp.asarray(entries[group] >> 8)
     size, lines = cache.head_size, arena.reshape(-1, TILE_ALIGN)
 
     def span(starts: Array, count: int) -> Array:
@@ -118,16 +125,17 @@ def _age_tiles(
 
     recent_bytes = tile_bytes(policy.recent, kind, size)
     tiles = decode(xp, read(offsets, recent_bytes), policy.recent, kind, size)
-    query_power = None
-    if kind == KEYS:
-        energy = read(offsets + recent_bytes, size * 2).view(xp.float32)
-        query_power = xp.tile(energy, (1, 2)) / PAGE_TOKENS
+    key_ends = (entries[group - kind] >> 8) + cache.recent_sizes[group - kind]
+    sums = read(xp.asarray(key_ends - statistics_bytes(size)), statistics_bytes(size)).view(xp.float32)
+    query_power = xp.tile(sums[:, : size // 2], (1, 2)) / PAGE_TOKENS if kind == KEYS else None
+    reach = sums[:, size // 2] / PAGE_TOKENS
     stats = PageStats.of(xp, tiles.swapaxes(1, 2) if kind == KEYS else tiles)
     tags, reasons = xp.full(len(tiles), policy.recent.tag), xp.zeros(len(tiles), xp.int64)
     waiting = xp.ones(len(tiles), bool)
     for index, mode in enumerate(policy.candidates):
         data = encode(xp, tiles, mode, kind, bases)
         error = tile_error(xp, tiles, decode(xp, data, mode, kind, size, bases), query_power)
+        error *= ((reach + REACH_FLOOR) / TYPICAL_REACH) ** policy.reach_exponent
         too_wrong = (error > policy.max_error) * Reason.OVER_ERROR_BUDGET.value
         faults = screen(policy, index, stats)
         faults = xp.where(faults, faults, xp.where(xp.isfinite(error), too_wrong, Reason.OUT_OF_RANGE.value))

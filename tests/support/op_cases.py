@@ -226,7 +226,7 @@ CASES["attention-float32"] = partial(
 
 
 def mixed_modes(make, heads, pages=11):
-    """Both back ends are given the same bytes: shuffled pages whose tiles run through every mode."""
+    """Both back ends get the same bytes: shuffled pages whose tiles run through every mode."""
     rng = np.random.default_rng(5)
     program = attention_program(heads)
     rotations = np.linalg.qr(rng.standard_normal((1, heads.kv, heads.size, heads.size)))[0]
@@ -257,15 +257,18 @@ CASES["attention-mixed-modes-128"] = partial(mixed_modes, heads=make_heads(2, 2,
 
 
 def ageing(make, policies, heads):
-    """Pages are written, aged and moved. Each back end must pick like modes, reach like error, and read on."""
+    """Pages are written, aged and moved. Both back ends must pick like modes, with like errors."""
     rng = np.random.default_rng(6)
-    program, cache = attention_program(heads), make_cache(heads, [policies], 5)
+    program, cache = attention_program(heads), make_cache(heads, [policies], 7)
     with both(make, program, cache) as backends:
-        hidden = floats(rng.standard_normal((192, program.hidden.width)))
-        hidden[:, : heads.queries * heads.size] *= np.repeat([0.3, 1, 4], PAGE_TOKENS)[:, None]
-        for start, count in (0, 100), (100, 1), (101, 91):
-            run(backends, make_batch([(start, count, range(4))]), hidden[start : start + count])
+        hidden = floats(rng.standard_normal((320, program.hidden.width)))
+        hidden[:, : heads.queries * heads.size] *= np.repeat([0.3, 1, 4, 0.5, 3], PAGE_TOKENS)[:, None]
+        for start, count in (0, 100), (100, 1), (101, 150), (251, 1), (252, 68):
+            run(backends, make_batch([(start, count, range(5))]), hidden[start : start + count])
         entries = backends[1].directory.copy()
+        for start in (entries[:5, ::2].ravel() >> 8) + tile_bytes(policies[KEYS].recent, KEYS, heads.size):
+            statistics = [each.read(int(start), heads.size * 2 + 4).view(np.float32) for each in backends]
+            np.testing.assert_allclose(*statistics, rtol=0.03)
         # An infinite value, and a constant row, in page 0's first tile.
         for each in backends:
             each.write(int(entries[0, 0] >> 8), np.float16([np.inf] + [2.5] * 127).view(np.uint8))
@@ -277,8 +280,8 @@ def ageing(make, policies, heads):
             return decode(np, data[None], mode, index % 2, heads.size)[0]
 
         recent = entries[0] & 255
-        exact = {at: tile(backends[1], *at, recent[at[1]]) for at in np.ndindex(3, cache.tiles) if any(at)}
-        found, expected = (each.age(ints([0, 1, 2])).result() for each in backends)
+        exact = {at: tile(backends[1], *at, recent[at[1]]) for at in np.ndindex(5, cache.tiles) if any(at)}
+        found, expected = (each.age(ints(range(5))).result() for each in backends)
         assert found.tags[0, 0] == recent[0] and found.reasons[0, 0] == expected.reasons[0, 0]
         assert (expected.tags != recent).any()
         same = found.tags == expected.tags
@@ -289,18 +292,18 @@ def ageing(make, policies, heads):
                 errors = [np.linalg.norm(tile(each, *at, found.tags[at]) - values) for each in backends]
                 assert abs(errors[0] - errors[1]) <= 0.03 * errors[1] + 2e-3 * np.linalg.norm(values), errors
 
-        # Move page 1 onto page 4's bytes; page 2 keeps the directory entries that ageing left.
+        # Move page 1 onto page 6's bytes; page 2 keeps the directory entries that ageing left.
         sizes = np.array(
             [tile_bytes(Mode.from_tag(t), i % 2, heads.size) for i, t in enumerate(found.tags[1].tolist())]
         )
-        targets = (entries[4, 0] >> 8) + sizes.cumsum() - sizes
+        targets = (entries[6, 0] >> 8) + sizes.cumsum() - sizes
         backends[0].move(entries[1] >> 8, targets, sizes)
         backends[1].write(0, backends[0].read(0, cache.arena_bytes))
         backends[1].assign(ints([2]), entries[2:3] & ~255 | found.tags[2:3])
         for each in backends:
             each.write(int(entries[1, 0] >> 8), np.full(cache.page_bytes, 255, np.uint8))
             each.assign(ints([1]), (targets << 8 | found.tags[1])[None])
-        attend(backends, rng, program, [(128, 1, [1, 2, 3])])
+        attend(backends, rng, program, [(128, 1, [1, 2, 5])])
 
 
 for name in "strict", "balanced", "aggressive":
