@@ -1,14 +1,18 @@
 """The router's end of one replica's links: steps go to the first stage, and results come from the last."""
 
 import secrets
+import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
 
 from shardline.cluster.links.loop import Loop
 from shardline.cluster.links.sockets import Link
-from shardline.cluster.links.wire import Attach, Attached, Broken, Result, Work, decode, encode
+from shardline.cluster.links.wire import Attach, Attached, Broken, Idle, Result, Work, decode, encode
 from shardline.workers.step import StageInfo, Step
+
+# Heartbeats cannot tell a long step from one that will never end, so this is far above any real step.
+STUCK_SECONDS = 300.0
 
 
 @dataclass(frozen=True)
@@ -45,6 +49,9 @@ class Pipeline:
         self._linked, self._finished, self._failed = linked, finished, failed
         self._name = secrets.token_bytes(8)
         self._epochs: list[int] = []
+        self._in_flight = 0
+        self._heard = 0.0  # when the wait for the next result began
+        self._busy: set[int] | None = None  # once asked, the stages that have not said that they are idle
         self._links = [Link(loop.context, address, key) for address in addresses]
         for stage, (link, successor) in enumerate(zip(self._links, [*addresses[1:], None], strict=True)):
             loop.watch(link.socket, partial(self._receive, stage))
@@ -53,6 +60,19 @@ class Pipeline:
 
     def send(self, step: Step) -> None:
         self._links[0].send(encode(Work(self._name, step)))
+        if not self._in_flight:
+            self._heard = time.monotonic()
+        self._in_flight += 1
+
+    def check(self) -> None:
+        """Call now and then: it fails a stage whose process lives but whose step never ends."""
+        waited = time.monotonic() - self._heard if self._in_flight else 0
+        if waited > STUCK_SECONDS and self._busy is not None:
+            self._fail(min(self._busy, default=0), f"a step has not ended in {waited:.0f} s")
+        elif waited > STUCK_SECONDS * 0.9 and self._busy is None:
+            self._busy = set(range(len(self._links)))
+            for link in self._links:
+                link.send(encode(Idle()))
 
     def close(self) -> None:
         while self._links:
@@ -64,7 +84,11 @@ class Pipeline:
     def _receive(self, stage: int) -> None:
         match message := decode(self._links[stage].socket.recv()):
             case Result():
+                self._in_flight -= 1
+                self._heard, self._busy = time.monotonic(), None
                 self._finished(message)
+            case Idle() if self._busy:
+                self._busy.discard(stage)
             case Attached(epoch):
                 self._epochs.append(epoch)
                 if len(self._epochs) == len(self._links):

@@ -9,7 +9,7 @@ from typing import Protocol, TypeVar
 
 from shardline.cluster.links.loop import Loop
 from shardline.cluster.links.sockets import Link, Listener
-from shardline.cluster.links.wire import Attach, Attached, Broken, Result, Work, decode, encode
+from shardline.cluster.links.wire import Attach, Attached, Broken, Idle, Result, Work, decode, encode
 from shardline.kernels.backend import Pending
 from shardline.kernels.batch import Floats
 from shardline.workers.step import StageOutput, Step
@@ -26,7 +26,10 @@ class Runs(Protocol):
 
 
 class StageServer:
-    """Serves a stage at `address`, on its own thread. The router that attached last names its successor."""
+    """Serves a stage at `address`, on its own thread, for the stage's whole life.
+
+    The router that attached last names its successor.
+    """
 
     def __init__(self, stage: Runs, host: str, key: bytes) -> None:
         self._stage = stage
@@ -54,6 +57,9 @@ class StageServer:
         message = decode(data)
         if isinstance(message, Attach):
             self._attach(peer, message)
+        elif isinstance(message, Idle):
+            if not self._pending:
+                self._listener.send(peer, data)
         elif message.pipeline == self._pipeline:
             self._epoch = message.step.epoch
             try:

@@ -53,6 +53,11 @@ class Broken:
 
 
 @dataclass(frozen=True)
+class Idle:
+    """Router to stage, when a step is long overdue. A stage that has no step under way sends it back."""
+
+
+@dataclass(frozen=True)
 class Submit:
     """Gateway to router. `stream` names the request on this connection."""
 
@@ -95,7 +100,8 @@ class Update:
 
 
 _TYPES: tuple[Any, ...] = (
-    *(Attach, Attached, Work, Result, Broken, Step, Batch, Sampling, Samples, StageReport, Saving),
+    *(Attach, Attached, Work, Result, Broken, Idle),
+    *(Step, Batch, Sampling, Samples, StageReport, Saving),
     *(Submit, Allow, Cancel, Note, Update, TokenRequest, SamplingParams, Dry, Logprob),
 )
 _LAYOUTS = {kind: (kind.__name__, [field.name for field in fields(kind)]) for kind in _TYPES}

@@ -1,6 +1,7 @@
-"""One model's requests, from arrival to end: queued, placed on a replica, moved when it fails, and counted."""
+"""One model's requests from arrival to end: queued, placed on a replica, moved if it fails, counted."""
 
 import logging
+import struct
 import time
 from collections import Counter, defaultdict
 from collections.abc import Callable, Sequence
@@ -225,7 +226,7 @@ class Dispatcher:
             try:
                 check_request(ticket.order.request, vocabulary, context)
                 ticket.job = Job(ticket.order.request, vocabulary, context, ticket.arrival)
-            except (TypeError, ValueError) as error:
+            except (TypeError, ValueError, struct.error) as error:
                 raise RequestError(Fault.INVALID_ARGUMENT, f"the request is malformed: {error}") from None
             self._tickets[ticket.job] = ticket
             if ticket.mask is not None:

@@ -17,7 +17,8 @@ from shardline.cluster.routing.stats import RouterStats
 from shardline.cluster.tokens import Fault, RequestError, Revision
 from shardline.config.engine import SchedulingPolicy
 
-_TICK_SECONDS = 1.0  # while there are requests: how often to look for vanished gateways and uneven queues
+# While there are requests: how often to look for vanished gateways, stuck steps and uneven queues.
+_TICK_SECONDS = 1.0
 _MESSAGES_PER_TURN = 64
 
 
@@ -142,6 +143,8 @@ class Router:
         dispatcher, now = self._dispatcher, time.monotonic()
         if tick := now >= self._next_tick:
             self._next_tick = now + _TICK_SECONDS
+            for pipeline in list(self._pipelines.values()):
+                pipeline.check()
             dispatcher.rebalance()
         sleep = _TICK_SECONDS
         for name, replica in dispatcher.replicas.items():

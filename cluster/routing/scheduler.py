@@ -180,7 +180,9 @@ class Scheduler:
         jobs = self._suspect() or self.running
         if jobs is not self.running and self.flights:
             return None
-        decodes, prompts, sampling = [], [], 0
+        decodes: list[Job] = []
+        prompts: list[Job] = []
+        sampling = 0
         for job in jobs:
             if not job.sampling:
                 if len(job.tokens) - job.computed > PAGE_TOKENS:
