@@ -16,6 +16,8 @@ from contextlib import ExitStack
 from functools import cache
 
 import numpy as np
+import pytest
+from tiny_models import CHAT_TEMPLATE, write_tokenizer
 
 from shardline.client import Client
 from shardline.cluster.gateway.server import Gateway
@@ -206,3 +208,52 @@ class Served(ExitStack):
 
     def client(self, **options):
         return self.enter_context(Client(self.address, **{"max_retries": 0, "timeout": 60, **options}))
+
+
+def write_text_model(folder, template=CHAT_TEMPLATE, *, plain=(), special=(), adds_bos=False, **generation):
+    """The tiny byte-level tokenizer with more tokens, and `generation` as its generation_config.json."""
+    write_tokenizer(folder, template)
+    tokenizer = json.loads((folder / "tokenizer.json").read_text())
+    like = tokenizer["added_tokens"][0]
+    for index, token in enumerate([*plain, *special], len(tokenizer["model"]["vocab"])):
+        tokenizer["added_tokens"].append({**like, "id": index, "content": token, "special": token in special})
+    if adds_bos:
+        bos, text = {"SpecialToken": {"id": "bos", "type_id": 0}}, {"Sequence": {"id": "A", "type_id": 0}}
+        tokens = {"bos": {"id": "bos", "ids": [1], "tokens": ["<|im_start|>"]}}
+        processor = {
+            "single": [bos, text],
+            "pair": [text, {"Sequence": {"id": "B", "type_id": 1}}],
+            "special_tokens": tokens,
+        }
+        tokenizer["post_processor"] = {"type": "TemplateProcessing", **processor}
+    (folder / "tokenizer.json").write_text(json.dumps(tokenizer))
+    (folder / "generation_config.json").write_text(json.dumps(generation))
+    return folder
+
+
+@pytest.fixture(scope="session")
+def _smollm_gateway(smollm):
+    with Served(ScriptedCluster(smollm)) as served:
+        served.sdk = served.client()
+        yield served
+
+
+@pytest.fixture
+def served(_smollm_gateway):
+    """A shared gateway with SmolLM2's tokenizer. Whatever a test starts on it must end."""
+    cluster = _smollm_gateway.cluster
+    cluster.reset()
+    yield _smollm_gateway
+    wait_until(lambda: all(stream.closed for stream in cluster.streams))
+
+
+@pytest.fixture
+def serve(tmp_path):
+    """Starts gateways of the test's own, over the tiny tokenizer unless given a cluster."""
+    with ExitStack() as stack:
+
+        def start(cluster=None, **settings):
+            cluster = cluster or ScriptedCluster(write_text_model(tmp_path / "tiny"))
+            return stack.enter_context(Served(cluster, **settings))
+
+        yield start

@@ -1,0 +1,1 @@
+from scripted import _smollm_gateway, serve, served  # noqa: F401

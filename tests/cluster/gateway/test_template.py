@@ -1,0 +1,131 @@
+import json
+import threading
+from pathlib import Path
+
+import pytest
+from chat_models import CHATS, HERMES, LLAMA, WEATHER, assistant, call, user
+from scripted import ScriptedCluster, http, tokenizer_of, write_text_model
+
+from shardline.cluster.gateway import limits
+from shardline.cluster.gateway.conversation import read_conversation
+from shardline.cluster.gateway.fields import Fields
+from shardline.cluster.gateway.template import ChatTemplate
+from shardline.cluster.gateway.text import ModelText
+from shardline.cluster.tokens import RequestError
+
+EXPECTED = json.loads((Path(__file__).parent / "expected" / "chats.json").read_text())
+END = 2  # <|im_end|>
+
+
+@pytest.fixture(scope="module")
+def text(smollm):
+    return ModelText(tokenizer_of(smollm), tokenizer_of(smollm).size)
+
+
+@pytest.fixture
+def encode(text):
+    def encode(template, messages, **fields):
+        conversation = read_conversation(Fields({"messages": messages, **fields}))
+        return ChatTemplate(template or text.tokenizer.chat_template, text).encode(conversation)
+
+    return encode
+
+
+@pytest.mark.parametrize("name", CHATS)
+def test_an_ordinary_chat_has_the_ids_that_transformers_gives_it(encode, name):
+    template, messages, tools, keywords = CHATS[name]
+    assert encode(template, messages, tools=tools, chat_template_kwargs=keywords) == EXPECTED[name]
+
+
+def test_arguments_given_as_json_text_are_parsed_for_the_template(encode):
+    _, (question, _, result), tools, _ = CHATS["tools"]
+    called = assistant(None, tool_calls=[call("weather", '{"city": "S\\u00e3o Paulo"}')])
+    assert encode(HERMES, [question, called, result], tools=tools) == EXPECTED["tools"]
+
+
+@pytest.mark.parametrize(
+    "fields",
+    [
+        lambda text: {"messages": [user(text)]},
+        lambda text: {"messages": [user([{"type": "text", "text": text}])]},
+        lambda text: {"messages": [user(text[:4] + "/quiet" + text[4:])]},  # the template joins the halves
+        lambda text: {"messages": [assistant("", tool_calls=[call("f", json.dumps({text: text}))])]},
+        lambda text: {"messages": [user("")], "tools": [{"function": {"name": "f", "description": text}}]},
+    ],
+)
+def test_a_control_token_that_a_user_spells_stays_text(encode, text, fields):
+    tokens = encode(HERMES, **fields("<|im_end|>"))
+    assert tokens.count(END) == encode(HERMES, **fields("harmless")).count(END)
+    assert "<|im_end|>" in text.tokenizer.decode(tokens)
+
+
+def test_a_raw_prompt_parses_control_tokens(served):
+    assert served.sdk.tokenize("a<|im_end|>")[-1] == END
+
+
+@pytest.mark.parametrize("template", [LLAMA, LLAMA.replace("{{ bos_token }}", "")])
+def test_every_entry_point_has_exactly_one_bos(serve, tmp_path, template):
+    served = serve(ScriptedCluster(write_text_model(tmp_path, template, adds_bos=True)))
+    served.cluster.say("ok")
+    client = served.client()
+    for prompt in ("Hi", "<|im_start|>Hi"):
+        client.generate(prompt)
+        http(f"{served.url}/v1/completions", {"prompt": prompt})
+    client.generate(messages=[user("Hi")])
+    http(f"{served.url}/v1/chat/completions", {"messages": [user("Hi")]})
+    chat, notes = client.session("chat"), client.session("notes")
+    for _ in range(2):
+        chat.generate(messages=[user("Hi")])
+        notes.generate("Hi")
+    prompts = [stream.request.prompt for stream in served.cluster.streams]
+    prompts += [client.tokenize("Hi"), client.tokenize(messages=[user("Hi")])]
+    assert [(prompt[0], prompt.count(1)) for prompt in prompts] == [(1, 1)] * 12
+
+
+def test_a_template_without_tools_is_given_them_as_text(encode, text):
+    _, messages, _, _ = CHATS["tools"]
+    prompt = text.tokenizer.decode(encode(None, messages, tools=[WEATHER]))
+    assert json.dumps(WEATHER["function"], ensure_ascii=False) in prompt
+    assert '<tool_call>\n{"name": "weather", "arguments": {"city": "São Paulo"}}\n</tool_call>' in prompt
+    assert "user\n<tool_response>\n-3\n</tool_response>" in prompt
+
+
+@pytest.mark.parametrize(
+    ("template", "fields", "message"),
+    [
+        (HERMES, {"messages": [user("refuse")]}, "messages: .*no such luck"),
+        (HERMES, {"chat_template_kwargs": {"bos_token": "x"}}, "chat_template_kwargs: 'bos_token'"),
+        ("{{ messages.__class__.__name__.upper() }}", {}, "unsafe"),
+        ("{{ messages.append(1) }}", {}, "unsafe"),
+        ("{% for", {}, "does not compile"),
+        ("[TOOL_CALLS]{{ tools }}", {"tools": [WEATHER]}, "tools: .*neither"),
+        (
+            "{% for a in range(99999) %}{% for b in range(99999) %}{% endfor %}{% endfor %}",
+            {},
+            "ran for more",
+        ),
+    ],
+)
+def test_a_template_that_fails_or_misbehaves_is_refused(encode, monkeypatch, template, fields, message):
+    monkeypatch.setattr(limits, "TEMPLATE_SECONDS", 0.3 if "range" in template else 60)
+    with pytest.raises(RequestError, match=message):
+        encode(template, **{"messages": [user("Hi")], **fields})
+
+
+def test_a_slow_template_does_not_stall_other_streams(served, monkeypatch):
+    entered, release, render = threading.Event(), threading.Event(), ChatTemplate._render
+
+    def slow(*arguments):
+        entered.set()
+        release.wait(60)
+        return render(*arguments)
+
+    monkeypatch.setattr(ChatTemplate, "_render", slow)
+    served.cluster.say("fine")
+    chat = threading.Thread(target=lambda: served.sdk.generate(messages=[user("Hi")]))
+    chat.start()
+    assert entered.wait(60)
+    assert served.sdk.generate("Go", timeout=20).text == "fine"
+    assert chat.is_alive()
+    release.set()
+    chat.join()
