@@ -34,3 +34,6 @@ $(VENV)/.installed-%: pyproject.toml | $(BIN)/pip
 proto: $(VENV)/.installed-dev
 	$(BIN)/python -m grpc_tools.protoc -I .typing --python_out=.typing --pyi_out=.typing \
 		--grpc_python_out=.typing shardline/client/shardline.proto
+
+bench: $(VENV)/.installed-bench
+	$(BIN)/python benchmarks/cpu.py

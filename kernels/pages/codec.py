@@ -55,10 +55,8 @@ def decode(xp: Any, data: Array, mode: Mode, kind: int, head_size: int, bases: A
     if "centre" in parts:
         values += parts["centre"][:, :, None]
     if "mean" in parts:
-        return (
-            parts["mean"][:, :, None]
-            + (parts["basis"] if "basis" in parts else bases).swapaxes(1, 2) @ values
-        )
+        basis = parts["basis"] if scheme == Scheme.SKETCH else bases
+        return parts["mean"][:, :, None] + basis.swapaxes(1, 2) @ values
     return values
 
 
@@ -119,6 +117,7 @@ def _fit_low_rank(xp: Any, tiles: Array, mode: Mode, bases: Array) -> dict[str, 
 def _fit_table(xp: Any, unit: Array, count: int) -> Array:
     ordered = xp.sort(unit.reshape(len(unit), -1), axis=1)
     table = ordered[:, (2 * xp.arange(count) + 1) * ordered.shape[1] // (2 * count)]
+    table *= 1.4  # quantiles crowd the middle, and Lloyd's steps are slow to spread them
     for _ in range(_LLOYD_STEPS):
         codes = _nearest(xp, ordered[:, None], table)[:, 0]
         for level in range(count):

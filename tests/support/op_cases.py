@@ -347,7 +347,7 @@ def random_sampling(rng, count, vocabulary):
 
 
 def sampling_settings(make, vocabulary, count):
-    """Every row has its own settings. Its token must be the one that the exact distribution gives its draw."""
+    """Every row has its own settings. Its token must be what the exact distribution gives its draw."""
     rng = np.random.default_rng(7)
     logits = floats(rng.standard_normal((count, vocabulary)) * 3)
     logits[:, 5] = logits[:, 900] = logits.max(axis=1) + rng.choice([-9, 0.5], count)  # ties
