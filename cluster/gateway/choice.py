@@ -30,7 +30,8 @@ class Choice:
         self._detokenizer = detokenizer
         self._markup = markup
         self._stop_ids = frozenset(request.stop_ids)
-        self._dry = DryTally(request.sampling.dry, request.prompt) if request.sampling.dry else None
+        dry = request.sampling.dry
+        self._dry = DryTally(dry, request.prompt[-dry.window :]) if dry else None
         self._taken = 0
         self._unsent = ""
         self._logprobs: list[Logprob] = []

@@ -5,9 +5,9 @@ import math
 from collections.abc import Collection, Mapping
 from typing import Any
 
+from shardline.cluster.gateway.limits import JSON_DEPTH
 from shardline.cluster.tokens import Fault, RequestError
 
-MAX_DEPTH = 64
 _KINDS = {
     bool: "true or false",
     int: "a whole number",
@@ -79,8 +79,8 @@ def parse_json(text: str | bytes, path: str) -> Any:
 
 def clean_json(value: Any, path: str, depth: int = 0) -> Any:
     """Check that a parsed value is one that strict JSON can hold."""
-    if depth > MAX_DEPTH:
-        raise FieldError(path, f"is nested more than {MAX_DEPTH} deep")
+    if depth > JSON_DEPTH:
+        raise FieldError(path, f"is nested more than {JSON_DEPTH} deep")
     if isinstance(value, dict | list):
         for item in (*value, *value.values()) if isinstance(value, dict) else value:
             clean_json(item, path, depth + 1)
@@ -144,7 +144,10 @@ class Fields:
         path, value = self.path(name), self.values[name]
         if isinstance(value, str):
             value = parse_json(value, path)
-        size = len(json.dumps(clean_json(typed(value, kind, path), path), ensure_ascii=False).encode())
+        try:
+            size = len(json.dumps(typed(value, kind, path), ensure_ascii=False).encode(errors="replace"))
+        except RecursionError:
+            raise FieldError(path, "is nested too deeply") from None
         if size > limit:
             raise FieldError(path, f"is {size} bytes of JSON; the limit is {limit}")
-        return value
+        return clean_json(value, path)

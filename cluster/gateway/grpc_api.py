@@ -13,12 +13,14 @@ from google.protobuf.message import Message
 
 from shardline.client import shardline_pb2 as pb
 from shardline.client import shardline_pb2_grpc as rpc
+from shardline.cluster.gateway import limits
 from shardline.cluster.gateway.fields import FieldError, Fields
 from shardline.cluster.gateway.job import Request
 from shardline.cluster.gateway.service import Service, as_request_error, new_request_id
 from shardline.cluster.tokens import Change, RolloutFile
 
 Context = Any  # grpc.aio.ServicerContext
+_MOST = {"messages": limits.MESSAGES, "tool_calls": limits.TOOLS, "logit_bias": limits.TOKEN_LIST}
 _DETAIL_BYTES = 2400  # a status message travels percent-encoded, in a header of at most 8 KiB
 
 
@@ -160,6 +162,8 @@ def _values(message: Message) -> dict[str, Any]:
     """The fields that are set, as the JSON values that the HTTP API would have been sent."""
     values = {}
     for field, value in message.ListFields():
+        if field.name in _MOST and len(value) > _MOST[field.name]:  # millions of empty ones fit a message
+            raise FieldError(field.name, f"has {len(value)} items; the limit is {_MOST[field.name]}")
         if field.name == "messages":
             value = [{"content": "", **_values(item)} for item in value]
         elif field.name == "tool_calls":

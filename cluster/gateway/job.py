@@ -2,6 +2,7 @@
 
 import re
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
 from shardline.client import shardline_pb2 as pb
@@ -31,6 +32,18 @@ class Request:
     turn: pb.Turn | None = None
     resume: pb.Resume | None = None
 
+    @cached_property
+    def conversation(self) -> chat.Conversation | None:
+        """None for a request with prompts."""
+        given = chat.KEYWORDS & self.fields.values.keys()
+        if "messages" in given and not self.prompts:
+            return chat.read_conversation(self.fields)
+        if not self.prompts:
+            raise FieldError("prompt", "must not be empty: give text, token ids or messages")
+        if given:
+            raise FieldError(min(given), "cannot be used with a prompt")
+        return None
+
 
 @dataclass(frozen=True)
 class Job:
@@ -43,7 +56,7 @@ class Job:
 
 def encode_prompts(request: Request, model: Model, after: tuple[int, ...] = ()) -> list[tuple[int, ...]]:
     """Each prompt's tokens. `after` is what a session holds already."""
-    if conversation := _conversation(request):
+    if conversation := request.conversation:
         return [tuple(model.template(bool(conversation.tools)).encode(conversation, after))]
     encode = model.text.tokenizer.encode
     return [
@@ -56,7 +69,7 @@ def encode_prompts(request: Request, model: Model, after: tuple[int, ...] = ()) 
 
 def prepare(request: Request, request_id: str, model: Model, after: tuple[int, ...]) -> Job:
     options = read_options(request.fields, model.text)
-    conversation, resume = _conversation(request), request.resume
+    conversation, resume = request.conversation, request.resume
     if (count := options.n * max(len(request.prompts), 1)) > limits.CHOICES:
         raise FieldError("n", f"with this batch, makes {count} choices; the limit is {limits.CHOICES}")
     if request.turn and count > 1:
@@ -64,6 +77,8 @@ def prepare(request: Request, request_id: str, model: Model, after: tuple[int, .
     for path, given in request.prompts:
         if given in ("", []) and not after:  # a BOS would hide it
             raise FieldError(path, "must not be empty")
+        if isinstance(given, list):
+            _check_length(path, len(given), options, model)  # before each id is looked at
     if resume:
         _check_resume(resume, count, model)
         prompts = [tuple(resume.start.prompt_token_ids)]
@@ -91,24 +106,17 @@ def prepare(request: Request, request_id: str, model: Model, after: tuple[int, .
     return job
 
 
-def _conversation(request: Request) -> chat.Conversation | None:
-    given = chat.KEYWORDS & request.fields.values.keys()
-    if "messages" in given and not request.prompts:
-        return chat.read_conversation(request.fields)
-    if not request.prompts:
-        raise FieldError("prompt", "must not be empty: give text, token ids or messages")
-    if given:
-        raise FieldError(min(given), "cannot be used with a prompt")
-    return None
+def _check_length(path: str, length: int, options: Options, model: Model) -> None:
+    context = model.revision.max_context
+    if length > context or (length == context and options.max_tokens != 0):
+        problem = f"{length} tokens leave no room for a reply in the model's context of {context} tokens"
+        raise FieldError(path, problem, code="context_length_exceeded")
 
 
 def _check_prompt(path: str, prompt: tuple[int, ...], options: Options, model: Model) -> None:
-    context = model.revision.max_context
     if not prompt:
         raise FieldError(path, "must not be empty")
-    if len(prompt) > context or (len(prompt) == context and options.max_tokens != 0):
-        problem = f"{len(prompt)} tokens leave no room for a reply in the model's context of {context} tokens"
-        raise FieldError(path, problem, code="context_length_exceeded")
+    _check_length(path, len(prompt), options, model)
     if max(prompt) >= model.text.vocabulary:
         raise FieldError(path, f"holds the token {max(prompt)}, for which the model has no embedding")
 

@@ -10,6 +10,7 @@ MESSAGES = 4096
 TOOLS = 128
 TOOLS_BYTES = 256 << 10
 SCHEMA_BYTES = 64 << 10  # also chat_template_kwargs
+JSON_DEPTH = 64
 NAME_CHARACTERS = 256  # a session's name, a cache salt
 TEMPLATE_SECONDS = 10
 OPEN_CHOICES = 4096  # in one gateway, those whose clients have stopped reading included

@@ -23,6 +23,7 @@ from shardline.cluster.gateway.tally import Tally
 from shardline.cluster.tokens import Cluster, Fault, RequestError, Revision
 from shardline.config.errors import SetupError
 
+_CHOICES_OF_REVISION = 3  # a rollout can retire one while a request is being prepared for it
 log = logging.getLogger("shardline.gateway")
 
 
@@ -85,10 +86,13 @@ class Service:
         try:
             with self._admitted(1):
                 session = self.sessions.begin(request.tenant, request.turn) if request.turn else None
-                model = await self._model(request, session)
-                name = model.revision.name
-                after = self._session_tokens(session, model)
-                job = await self._off_loop(prepare, request, request_id, model, after)
+                for _ in range(_CHOICES_OF_REVISION):
+                    model = await self._model(request, session)
+                    name = model.revision.name
+                    after = self._session_tokens(session, model)
+                    job = await self._off_loop(prepare, request, request_id, model, after)
+                    if model.revision in self.cluster.revisions():
+                        break
             with self._admitted(len(job.choices), draining_too=True):
                 run = Run(job, self.tallies[name], arrived, request.resume)
                 self.tallies[name].resumed += request.resume is not None

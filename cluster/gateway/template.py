@@ -179,7 +179,8 @@ def _with_tools_as_text(messages: list[Json], tools: list[Json]) -> list[Json]:
             role, lines = "user", ["<tool_response>", *lines, "</tool_response>"]
         for call in message.get("tool_calls", ()):
             lines += [CALL, _to_json(call["function"]), CALL_END]
-        written.append({**message, "role": role, "content": "\n".join(filter(None, lines))})
+        rest = {name: value for name, value in message.items() if name != "tool_calls"}
+        written.append({**rest, "role": role, "content": "\n".join(filter(None, lines))})
     if tools:
         offer = "\n".join(
             [

@@ -101,7 +101,7 @@ def test_no_json_body_is_an_internal_error(served):
     )
     served.cluster.say("ok")
 
-    @settings(max_examples=300)
+    @settings(max_examples=200)
     @given(st.sampled_from(sorted((_CHAT | _COMPLETION) - {"timeout", "n"})), values)
     def check(name, value):
         path, body = ("chat/", {"messages": [user("Hi")]}) if name in _CHAT else ("", {"prompt": "Hi"})

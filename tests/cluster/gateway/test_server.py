@@ -17,7 +17,7 @@ from prometheus_client.parser import text_string_to_metric_families
 from scripted import ScriptedCluster, Served, http, wait_until, write_text_model
 
 from shardline import client as sdk
-from shardline.cluster.gateway import limits
+from shardline.cluster.gateway import limits, service
 from shardline.cluster.gateway.settings import GatewaySettings
 from shardline.config.engine import ModelSource
 from shardline.config.errors import SetupError
@@ -298,3 +298,15 @@ def test_the_gateway_imports_heavy_libraries_only_when_it_needs_them():
     script = "import sys, shardline.cluster.gateway.server; print(*sys.modules)"
     loaded = subprocess.check_output([sys.executable, "-P", "-c", script], text=True).split()
     assert {"llguidance", "starlette", "uvicorn", "pydantic", "ray", "numpy", "jinja2"}.isdisjoint(loaded)
+
+
+def test_a_request_whose_revision_retires_while_it_is_prepared_goes_to_the_next(serve, monkeypatch):
+    served, prepare = serve(), service.prepare
+    successor = replace(served.cluster.served[0], number=2)
+
+    def retire_meanwhile(*arguments):
+        served.cluster.served = [successor]
+        return prepare(*arguments)
+
+    monkeypatch.setattr(service, "prepare", retire_meanwhile)
+    assert served.client().generate(**HI).revision == 2
