@@ -64,7 +64,7 @@ class Submit:
     stream: int
     revision: int
     request: TokenRequest
-    resumed: bool = False  # it was accepted once, so a full queue does not refuse it
+    resumed: bool = False  # it was accepted once, so it gets past a full queue
 
 
 @dataclass(frozen=True)

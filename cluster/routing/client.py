@@ -117,6 +117,8 @@ class RouterClient:
     def _drop_link(self) -> None:
         if self._link:
             self._link.close()
+        for stream in self._streams.values():
+            stream.accepted |= self.connected
         self._link, self.connected = None, False
         self._outbox.clear()
         self._watch_outage()
@@ -144,6 +146,7 @@ class Stream:
 
     def __init__(self, client: RouterClient, revision: int, request: TokenRequest) -> None:
         self.number = -1
+        self.accepted = False  # by a router that has since gone
         self._client = client
         self._revision = revision
         self._request = request
@@ -201,7 +204,7 @@ class Stream:
         request = replace(self._request, generated=tuple(self._tokens))
         if self._cached is not None:
             request = replace(request, prompt_logprobs=None)
-        resumed = bool(self._tokens)
+        resumed = self.accepted or bool(self._tokens)
         try:
             self._client.send(Submit(self.number, self._revision, request, resumed))
         except (OverflowError, TypeError, UnicodeError):

@@ -23,6 +23,7 @@ log = logging.getLogger(__name__)
 
 MAX_WAITING = 512
 FAIL_AT_STRIKES = 5
+_RESUME_ROOM = 8  # times the queue's bound: after a failure, what was running has to queue too
 _MASK_WAIT_SECONDS = (0.003, 0.05)  # a step waits half a step's time for grammar masks, within these bounds
 
 
@@ -177,7 +178,7 @@ class Dispatcher:
     def _submit(self, gateway: Gateway, order: Submit) -> None:
         ticket = gateway.tickets[order.stream] = Ticket(gateway, order, next(self._arrivals))
         waiting = len(self._held) + sum(len(replica.scheduler.waiting) for replica in self.replicas.values())
-        if waiting < self._max_waiting or order.resumed:
+        if waiting < self._max_waiting * (_RESUME_ROOM if order.resumed else 1):
             self._place(ticket)
             return
         self._stats[order.revision].rejected += 1

@@ -1,8 +1,9 @@
 """DRY: penalise the tokens that would extend a run which the history already holds."""
 
 import math
-from collections import deque
 from collections.abc import Iterable, Sequence
+
+import numpy as np
 
 from shardline.cluster.tokens import Dry, DryStats
 
@@ -11,48 +12,49 @@ MAX_PENALTY = 1e30  # finite in float32, with room for a division by the tempera
 
 
 class Repeats:
-    """How far back each earlier occurrence of the last token agrees with the end of the history.
+    """How far back the end of the history agrees with itself, at every distance within the window.
 
-    A match is one longer than the match that ended a token earlier, so a new token costs only as much as it
-    has occurrences in the window.
+    A new token lengthens each match by one or ends it, so it costs one vector pass whatever the history is.
     """
 
     def __init__(self, dry: Dry, prompt: Sequence[int] = ()) -> None:
         self._dry = dry
         self._breakers = frozenset(dry.breakers)
-        self._history: list[int] = []
-        self._places: dict[int, deque[int]] = {}
-        self._matches: dict[int, int] = {}  # by the place of the earlier occurrence
+        self._count = 0
+        self._history = np.zeros(0, np.int32)  # filled from the end, so that the newest token comes first
+        self._matches = np.zeros(0, np.uint8)  # [distance - 1]
         if dry.include_prompt:
             self.extend(prompt)
 
     def extend(self, tokens: Sequence[int]) -> None:
-        unmatched = len(tokens) - MAX_MATCH  # tokens this far from the end start no match that counts
-        for index, token in enumerate(tokens):
-            here = len(self._history)
-            self._history.append(token)
-            if token in self._breakers:
-                self._matches = {}
-                continue
-            places = self._places.setdefault(token, deque())
-            while places and places[0] <= here - self._dry.window:
-                places.popleft()
-            before = self._matches
-            self._matches = {} if index < unmatched else {at: before.get(at - 1, 0) + 1 for at in places}
-            places.append(here)
+        count = self._count + len(tokens)
+        if count > len(self._history):
+            self._history = np.pad(self._history, (count, 0))
+            self._matches = np.pad(self._matches, (0, count))
+        newest = len(self._history) - count
+        self._history[newest : newest + len(tokens)] = tokens[::-1]
+        self._count = count
+        for back in reversed(
+            range(min(len(tokens), MAX_MATCH))
+        ):  # earlier tokens are in no match that counts
+            token, start = tokens[-1 - back], newest + back + 1
+            before = self._history[start : start + max(self._dry.window - 1, 0)]
+            matches = self._matches[: len(before)]
+            matches += matches < MAX_MATCH
+            matches *= (before == token) & (token not in self._breakers)
 
     def hits(self) -> dict[int, int]:
         """The longest match of each token that is penalised as the next."""
-        first = max(len(self._history) - self._dry.window, 0)
-        allowed = self._dry.allowed_length
-        found: dict[int, int] = {}
-        for at, length in self._matches.items():
-            if length >= allowed:
-                length = min(length, at - first + 1, MAX_MATCH)
-                token = self._history[at + 1]
-                if length >= allowed and length > found.get(token, 0) and token not in self._breakers:
-                    found[token] = length
-        return found
+        seen, allowed = min(self._count, self._dry.window), max(self._dry.allowed_length, 1)
+        (places,) = (self._matches[:seen] >= allowed).nonzero()
+        if not len(places):
+            return {}
+        lengths = np.minimum(self._matches[places], seen - 1 - places)  # a match ends with the window
+        followers = self._history[len(self._history) - self._count + places].astype(np.int64)
+        pairs = (
+            divmod(pair, MAX_MATCH + 1) for pair in np.unique(followers * (MAX_MATCH + 1) + lengths).tolist()
+        )
+        return {token: length for token, length in pairs if length >= allowed and token not in self._breakers}
 
     def penalty(self, length: int) -> float:
         dry = self._dry

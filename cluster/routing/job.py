@@ -51,6 +51,7 @@ def check_request(request: TokenRequest, vocabulary: int, context: int) -> None:
     ]
     if dry := params.dry:
         ranges += [("dry_multiplier", dry.multiplier, 0, np.inf), ("dry_base", dry.base, 0, np.inf)]
+        ranges.append(("dry_window", dry.window, 1, np.inf))
     for name, value, low, high in ranges:
         if not low <= value <= high:
             raise _invalid(f"{name}: {value} is not between {low} and {high}")

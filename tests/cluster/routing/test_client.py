@@ -69,13 +69,15 @@ def test_a_new_router_holds_streams_until_it_takes_over_the_old_ones_stages(stag
 
     async def scenario(client):
         stream = client.generate(1, request)
+        client.generate(1, request_for([1], guided=True))
         first = await anext(stream)
         client.connect(successor.address, KEY)
-        await until(lambda: successor.stats().revisions and totals(successor).waiting)
+        await until(lambda: successor.stats().revisions and totals(successor).waiting == 2)
+        assert await fault_of(client.generate(1, request)) is Fault.RESOURCE_EXHAUSTED
         add(successor, stages)
         assert tokens_of([first, *await collect(stream)]) == expected_reply(request)
 
-    with routing() as successor:
+    with routing(max_waiting=1) as successor:
         run(router.address, scenario)
 
 

@@ -44,6 +44,27 @@ def test_dry_caps_the_match_and_stays_finite_for_any_base():
     assert np.isfinite(logits).all() and logits[1] < -1e20 and logits[2] == 0
 
 
+@given(
+    st.lists(st.lists(st.integers(0, 2), min_size=1, max_size=4), max_size=4),
+    st.integers(1, 150),
+    st.sampled_from([1, 2, 60]),
+    st.sampled_from([(), (2,)]),
+)
+def test_dry_matches_a_plain_search_on_long_loops(loops, window, allowed, breakers):
+    repeats, history = Repeats(Dry(1.0, allowed_length=allowed, window=window, breakers=breakers)), []
+    for loop in loops:
+        repeats.extend(loop * 20)
+        history = (history + loop * 20)[-window:]
+        expected = {}
+        for at, follower in enumerate(history[1:]):
+            length = 0
+            while length <= min(at, 50) and history[at - length] == history[-1 - length] not in breakers:
+                length += 1
+            if length >= allowed and follower not in breakers:
+                expected[follower] = max(length, expected.get(follower, 0))
+        assert repeats.hits() == expected
+
+
 def test_dry_counts_the_prompt_only_if_asked():
     assert Repeats(Dry(0.8, allowed_length=2), [1, 2, 3, 1, 2]).hits() == {}
     assert Repeats(Dry(0.8, allowed_length=2, include_prompt=True), [1, 2, 3, 1, 2]).hits() == {3: 2}

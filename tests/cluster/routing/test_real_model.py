@@ -68,7 +68,7 @@ def assert_agree(events, expected):
 
 @pytest.fixture(scope="module")
 def story(smollm):
-    text = " ".join(f"On day {day} the ship sailed {day * 7} miles further north." for day in range(1, 9))
+    text = " ".join(f"On day {day} the ship sailed {day * 7} miles further north." for day in range(1, 12))
     return request_for(load_tokenizer(ModelSource(smollm)).encode(text)[:125], 12, logprobs=2)
 
 

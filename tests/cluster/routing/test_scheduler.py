@@ -1,4 +1,5 @@
 import random
+from collections import Counter
 from dataclasses import replace
 
 import numpy as np
@@ -7,6 +8,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from strict_stage import (
     CONTEXT,
+    VOCABULARY,
     Simulation,
     expected_reply,
     prompt_of,
@@ -57,6 +59,16 @@ def test_pages_are_conserved_and_every_request_ends(seed, stages, pages, aged, w
     rng = random.Random(seed)
     pipeline = strict_stages(stages, pages=pages, aged_bytes=aged, limits=limits)
     simulation = Simulation(pipeline, window=window, policy=policy)
+    masks_given = Counter()
+
+    def tick(mask_chance):
+        for reply in simulation.replies:
+            owed = reply.request.guided and masks_given[reply.stream] == len(reply.tokens)
+            if owed and rng.random() < mask_chance:
+                masks_given[reply.stream] += 1
+                simulation.allow(reply, range(VOCABULARY))
+        return simulation.tick()
+
     for _ in range(20):
         prompt = prompt_of(rng.choice([0, 64, 128, 200, 500]), rng.randrange(2))
         prompt += prompt_of(rng.choice([0, 1, 30, 63, 64]) or int(not prompt), rng.randrange(3))
@@ -66,16 +78,17 @@ def test_pages_are_conserved_and_every_request_ends(seed, stages, pages, aged, w
             SamplingParams(0, 0.0, presence_penalty=rng.choice([0, 0, 0, 1])),
             stop_ids=tuple(range(rng.choice([0, 30]))),
             prompt_logprobs=rng.choice([None] * 5 + [1]),
+            guided=rng.random() < 0.15,
         )
         simulation.submit(request)
         for _ in range(rng.choice([0, 0, 1, 3, 20])):
-            simulation.tick()
+            tick(mask_chance=0.5)
         if rng.random() < 0.3:
             simulation.cancel(rng.choice(simulation.replies))
         if rng.random() < 0.04:
             simulation.fail("a")
             simulation.add_replica("a", pipeline, window, policy)
-    simulation.run()
+    assert any(not tick(mask_chance=1) for _ in range(50_000))
     for reply in simulation.replies:
         request = reply.request
         if reply.error:
