@@ -77,6 +77,8 @@ class Host:
         for number in _SIGNALS:
             signal.signal(number, signal.SIG_IGN)  # the command is ending already
         self._wait(self._resources.aclose())
+        for number in _SIGNALS:
+            signal.signal(number, signal.SIG_DFL)
 
     def _wait(self, work: Coroutine[Any, Any, _T]) -> _T:
         async def in_turn() -> _T:

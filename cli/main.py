@@ -49,11 +49,20 @@ def _terminate(number: int, _: object) -> NoReturn:
     raise Terminated(number)
 
 
+def _check_arguments() -> None:
+    for position, argument in enumerate(sys.argv):
+        try:
+            argument.encode()
+        except UnicodeEncodeError:
+            raise SetupError(f"argument {position} is not UTF-8 text") from None
+
+
 def main() -> NoReturn:
     os.environ.setdefault("GRPC_VERBOSITY", "NONE")  # its log lines repeat the errors that calls raise
     signal.signal(signal.SIGTERM, _terminate)
     status = 0
     try:
+        _check_arguments()
         app(prog_name="shardline")
     except SystemExit as end:
         status = int(end.code or 0)

@@ -123,6 +123,8 @@ class KvRule(Section):
     """The mode of pages inside the window: M3/float16 or M3/float32."""
     max_error: Limit | None = None
     """Keys: the expected error of an attention score. Values: the relative RMS error."""
+    reach_exponent: Limit | None = None
+    """How strongly that error is weighed by the head's attention to distant tokens. 0 if left out."""
     max_outlier_fraction: Limit | None = None
     max_abs: Limit | None = None
     max_channel_range: Limit | None = None

@@ -12,8 +12,8 @@ from shardline.config.documents import MAX_BYTES
 from shardline.config.engine import EngineSettings, ModelSource
 from shardline.config.errors import SetupError
 from shardline.config.kv import KvSettings, PolicyRule
-from shardline.config.loader import load_kv, load_rollouts, rollout_from_options
-from shardline.config.rollout import Rollout
+from shardline.config.loader import load_kv, load_rollouts, locate_in_file, rollout_from_options
+from shardline.config.rollout import Kv, KvRule, Rollout
 from shardline.config.schema import rollout_schema
 
 CONFIG = Path(__file__).parents[2] / "config"
@@ -87,6 +87,11 @@ def test_every_key_reaches_the_engine_or_the_strategy():
     assert [(step.traffic, step.hold) for step in strategy.steps] == [(10, 90)]
     assert (strategy.recreate, strategy.gates.max_latency_ratio) == (True, None)
     assert strategy.gates.probe_text == "Ünïcode, and a second line:\nthe end.\n"
+
+
+def test_a_file_can_set_every_kv_setting():
+    assert KvRule.model_fields.keys() == vars(PolicyRule()).keys()
+    assert Kv.model_fields.keys() == vars(KvSettings()).keys()
 
 
 def test_a_rollout_survives_json():
@@ -209,6 +214,15 @@ def test_any_edit_gives_a_rollout_or_a_message(start, removed, inserted):
     with contextlib.suppress(SetupError):
         rollout = load(FULL[:start] + inserted + FULL[start + removed :])
         assert Rollout.model_validate_json(rollout.model_dump_json()) == rollout
+
+
+def test_a_clusters_refusal_is_traced_to_its_document():
+    data = f"{LEAST}---\nname: draft\nmodel: org/small\nstages: 9".encode()
+    assert locate_in_file("f", data, "stages: too many (in draft)") == "f:6: stages: too many (in draft)"
+    assert locate_in_file("f", data, "stages: too many") == "f: stages: too many"
+    assert (
+        locate_in_file("f", data, "model: revision 2 was rolled back") == "model: revision 2 was rolled back"
+    )
 
 
 def test_options_make_the_same_rollout_as_a_file():
