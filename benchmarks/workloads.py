@@ -31,7 +31,7 @@ class Workload:
 
 
 async def time_shardline(address: str, work: Workload) -> Rates:
-    """Prompts are timed to the last stream's first token. Decoding is timed from then, while all still run."""
+    """Prompts are timed to the last stream's first token, and decoding from then, while all still run."""
     prompts, begun, decoded = work.prompts(), [], 0
     goal, finished = work.streams * work.reply, asyncio.get_running_loop().create_future()
 

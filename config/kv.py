@@ -40,8 +40,8 @@ def _tier(key_error: float, value_error: float) -> tuple[Policy, Policy]:
 TIERS: dict[Tier, tuple[Policy, Policy]] = {
     "exact": (Policy(), Policy()),
     "strict": _tier(0.08, 0.09),
-    "balanced": _tier(0.25, 0.27),
-    "aggressive": _tier(0.47, 0.52),
+    "balanced": _tier(0.27, 0.285),
+    "aggressive": _tier(0.52, 0.58),
 }
 
 
