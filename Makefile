@@ -37,3 +37,12 @@ proto: $(VENV)/.installed-dev
 
 bench: $(VENV)/.installed-bench
 	$(BIN)/python benchmarks/cpu.py
+
+.PHONY: chaos
+chaos: $(VENV)/.installed-dev
+	$(BIN)/python tests/support/chaos.py
+
+# This uses the machine's own Python, which needs NumPy and CuPy.
+.PHONY: gpu-check
+gpu-check:
+	$(PYTHON) benchmarks/gpu_check $(ARGS)
