@@ -29,7 +29,7 @@ async def call(reference: Any, timeout: float | None = None) -> Any:
     """A call's result. An error meant for users is raised as itself, without Ray's traceback in its text."""
     try:
         async with asyncio.timeout(timeout):
-            return await asyncio.shield(reference.as_future())
+            return await reference
     except RayTaskError as error:
         if isinstance(error.cause, SetupError | RequestError):
             raise error.cause from None

@@ -25,9 +25,9 @@ from shardline.cluster.control.actors import NAMESPACE, kill
 from shardline.cluster.control.fleet import Devices, Fleet, Running
 from shardline.cluster.control.journal import Journal
 from shardline.cluster.control.placement import Plan
-from shardline.cluster.control.planning import Inspected, Proposal, inspect, propose
+from shardline.cluster.control.planning import Inspected, Proposal, inspect, naming, propose
 from shardline.cluster.control.probe import loss_per_byte
-from shardline.cluster.control.records import Given, ModelRecord, State, StateFile
+from shardline.cluster.control.records import ModelRecord, State, StateFile
 from shardline.cluster.control.rollout import Model, Probe
 from shardline.cluster.control.supervision import Hooks
 from shardline.cluster.control.table import Table
@@ -104,14 +104,17 @@ class Controller:
         return {"models": models, "controller_pid": os.getpid(), "message": self._state_problem}
 
     async def plan(self, rollouts: Sequence[Rollout]) -> dict[str, Any]:
-        proposals = await self._propose([await self._inspect(rollout) for rollout in rollouts])
+        models = [await self._inspect(rollout, rollouts) for rollout in rollouts]
+        proposals = await self._propose(models, rollouts)
         return {"models": [proposal.describe(self._action(proposal)) for proposal in proposals]}
 
     async def apply(self, ticket: str, rollouts: Sequence[Rollout]) -> None:
         async def begin() -> None:
-            proposals = await self._propose([await self._inspect(rollout) for rollout in rollouts])
+            models = [await self._inspect(rollout, rollouts) for rollout in rollouts]
+            proposals = await self._propose(models, rollouts)
             self._memory.journal.open(ticket, len(proposals))
-            for proposal in proposals:
+            for found, proposal in zip(models, proposals, strict=True):
+                self._memory.state.applied[found.rollout.name] = found.given
                 self._apply(proposal, ticket)
 
         await self._command(ticket, begin)
@@ -120,21 +123,23 @@ class Controller:
         """As `apply`, but only of what has changed since the last start, and done once the models answer."""
 
         async def begin() -> None:
-            memory, changed = self._memory, []
+            memory, state, changed = self._memory, self._memory.state, []
             for rollout in rollouts:
-                last = memory.state.given.get(rollout.name)
                 try:
-                    found = await self._inspect(rollout)
+                    found = await self._inspect(rollout, rollouts)
                 except SetupError:
-                    if last and last.rollout == rollout:
+                    if any(last.rollout == rollout for last in state.given(rollout.name)):
                         continue  # what is stored may be another model, which still loads
                     raise
-                if last != Given(rollout=rollout, pin=found.local_pin):
+                if found.given in state.given(rollout.name):
+                    state.started[rollout.name] = found.given
+                else:
                     changed.append(found)
-            proposals = await self._propose(changed)
+            proposals = await self._propose(changed, rollouts)
             memory.journal.open(ticket, len(rollouts))
             for found, proposal in zip(changed, proposals, strict=True):
-                memory.state.given[found.rollout.name] = Given(rollout=found.rollout, pin=found.local_pin)
+                state.started[found.rollout.name] = found.given
+                state.applied.pop(found.rollout.name, None)
                 self._apply(proposal, ticket, waits=False)
             memory.awaited += [(ticket, rollout.name) for rollout in rollouts]
 
@@ -147,8 +152,8 @@ class Controller:
             serving = model.revision(model.record.serving or target)
             recreate = record.rollout.strategy.recreate or serving.rollout.strategy.recreate
             if target != model.record.serving:
-                found = await self._inspect(record.rollout, record.source.pin)
-                await self._propose([found], recreate)
+                found = await self._inspect(record.rollout, (), record.source.pin)
+                await self._propose([found], (), recreate)
             self._memory.journal.open(ticket)
             self._fleet(name).model.rollback(target, ticket, recreate)
             fleet.forget_problems()
@@ -185,15 +190,19 @@ class Controller:
             )
         return fleet
 
-    async def _inspect(self, rollout: Rollout, pin: str | None = None) -> Inspected:
-        try:
-            return await asyncio.to_thread(inspect, rollout, pin)
-        except SetupError as error:
-            if (here := ray.util.get_node_ip_address()) == "127.0.0.1":
-                raise
-            raise SetupError(f"{error} (on the head node, {here})") from None
+    async def _inspect(self, rollout: Rollout, among: Sequence[Rollout], pin: str | None = None) -> Inspected:
+        with naming(rollout, among):
+            try:
+                return await asyncio.to_thread(inspect, rollout, pin)
+            except SetupError as error:
+                here = ray.util.get_node_ip_address()
+                raise SetupError(
+                    f"{error}" + f" (on the head node, {here})" * (here != "127.0.0.1")
+                ) from None
 
-    async def _propose(self, models: Sequence[Inspected], recreate: bool = False) -> list[Proposal]:
+    async def _propose(
+        self, models: Sequence[Inspected], among: Sequence[Rollout], recreate: bool = False
+    ) -> list[Proposal]:
         """Plan each model beside the others, as they are or as they are proposed."""
         slots = await self._devices.survey() if models else []
         plans: dict[str, list[Plan]] = {
@@ -212,10 +221,8 @@ class Controller:
                 serving = [replica.plan for replica in fleet.live(number)]
             others = [plan for name, held in plans.items() if name != rollout.name for plan in held]
             downtime = recreate or rollout.strategy.recreate
-            try:
+            with naming(rollout, among):
                 proposals.append(await asyncio.to_thread(propose, found, slots, others, serving, downtime))
-            except SetupError as error:
-                raise SetupError(f"{error} (in {rollout.name})" if len(models) > 1 else str(error)) from None
             plans[rollout.name] = proposals[-1].plans
         return proposals
 
@@ -304,6 +311,8 @@ class Controller:
             fleet.model.advance(fleet.observe())
             fleet.reconcile()
             self._run_probe(fleet)
+            if not fleet.model.record.serving and not fleet.model.record.transition:
+                self._memory.state.forget_given(name)  # it never ran, so the same file is worth another try
             if fleet.model.progress != before:
                 self._wake.set()
             if fleet.model.record.deleting is not None and not fleet.replicas and not fleet.placing:
@@ -326,7 +335,6 @@ class Controller:
         model, record = fleet.model, fleet.model.record
         group = fleet.observe().group(record.serving)
         if not record.serving and record.deleting is not None:
-            self._memory.state.given.pop(name, None)
             journal.finish([ticket], record.revisions[-1].rejected or f"{name} was deleted", "refused")
         elif record.serving and group.ready and not group.starting:
             context = model.revision(record.serving).max_context
@@ -346,8 +354,6 @@ class Controller:
         del memory.running[name]
         record = memory.state.models.pop(name)
         memory.journal.finish(record.deleting or [], f"{name} is deleted", "done")
-        if not record.serving:
-            memory.state.given.pop(name, None)
 
     def _run_probe(self, fleet: Fleet) -> None:
         model, run = fleet.model, fleet.router.run

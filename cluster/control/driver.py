@@ -75,6 +75,8 @@ class Driver:
     def _init(self, address: str) -> None:
         # Ray would print its own notices, such as of a dead worker, on standard output among a reply's text.
         ray._private.worker.print_to_stdstream = lambda data, ignore_prefix: log.debug("%s", data["lines"])
+        # It would also record the command line, with any prompt, where the whole cluster can read it.
+        ray._private.utils.get_entrypoint_name = lambda: "shardline"
         try:
             ray.init(
                 address,

@@ -1,6 +1,5 @@
 """An embedded Ray: on loopback only, with a token of its own, and gone when its owner is."""
 
-import asyncio
 import os
 import secrets
 import subprocess
@@ -39,9 +38,10 @@ class EmbeddedRay:
             text=True,
         )
 
-    async def address(self) -> str:
+    def address(self) -> str:
+        """Wait for Ray to be up. Call it once."""
         assert self._head.stdout
-        line = (await asyncio.to_thread(self._head.stdout.readline)).strip()
+        line = self._head.stdout.readline().strip()
         if not line.startswith("127.0.0.1:"):
             raise SetupError(f"Ray did not start: {line.removeprefix('error: ') or 'its process ended'}")
         return line

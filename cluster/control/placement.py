@@ -108,8 +108,12 @@ def place(
     for context in (min(context, demand.max_context) for context in contexts):
         for length in lengths:
             for chain in room.chains(pins or (StagePin(),) * length):
-                if split := _split(demand, chain, room, context, pins):
-                    return _sized(demand, chain, split, room)
+                # Stages that share a device first try any split of it, and then equal parts.
+                for equal in (False, True) if len(set(chain)) < len(chain) else (False,):
+                    shares = [room.share(s, chain) // (chain.count(s) if equal else 1) for s in chain]
+                    split = _split(demand, chain, shares, context, pins)
+                    if split and (plan := _sized(demand, chain, split, room, context)):
+                        return plan
     raise _explain(demand, room, context)
 
 
@@ -220,21 +224,22 @@ class _Room:
         raise NoRoomError(f"placement: {pin.node} is not among the nodes that can take a stage: {usable}")
 
     def share(self, slot: Slot, chain: Sequence[Slot]) -> int:
-        """One stage's part of a slot. Replicas still to come that must use the slot too get as much."""
+        """One replica's part of a slot. Replicas still to come that must use the slot too get as much."""
         crowd = math.ceil(self.to_come * len(set(chain)) / len(self.slots)) if slot.device == "cpu" else 1
-        return max(0, self.free[slot.key]) // (chain.count(slot) * crowd)
+        return max(0, self.free[slot.key]) // crowd
 
 
 def _fixed_bytes(demand: Demand, layers: Layers) -> int:
     return demand.footprint.weight_bytes(layers) + demand.footprint.working_bytes(layers, demand.device)
 
 
-def _pool(demand: Demand, layers: Layers, share: int) -> int:
-    """The bytes of a stage's pool, or 0 if its share of the device cannot hold the stage."""
-    left = share - _fixed_bytes(demand, layers)
+def _pools(demand: Demand, stages: Sequence[Layers], share: int) -> list[int]:
+    """The bytes of each pool of stages that have `share` between them; 0 if that cannot hold them."""
+    left = max(0, share - sum(_fixed_bytes(demand, layers) for layers in stages))
     if memory := demand.rollout.kv.memory:
-        return memory if memory <= left else 0
-    return max(0, int(left * _POOL_SHARE[demand.device]))
+        return [memory if memory * len(stages) <= left else 0] * len(stages)
+    per_layer = left * _POOL_SHARE[demand.device] / sum(stop - start for start, stop in stages)
+    return [int(per_layer * (stop - start)) for start, stop in stages]
 
 
 def _threads(demand: Demand, slot: Slot, chain: Sequence[Slot]) -> int:
@@ -242,11 +247,10 @@ def _threads(demand: Demand, slot: Slot, chain: Sequence[Slot]) -> int:
 
 
 def _split(
-    demand: Demand, chain: Sequence[Slot], room: _Room, context: int, pins: Sequence[StagePin]
+    demand: Demand, chain: Sequence[Slot], shares: Sequence[int], context: int, pins: Sequence[StagePin]
 ) -> tuple[Layers, ...] | None:
     """The split whose slowest stage is fastest, among those that fit."""
     footprint = demand.footprint
-    shares = [room.share(slot, chain) for slot in chain]
     speeds = [_threads(demand, slot, chain) if demand.device == "cpu" else 1 for slot in chain]
 
     def options(stage: int, start: int) -> range:
@@ -267,7 +271,7 @@ def _split(
         found = []
         for stop in options(stage, start):
             pool, work = needs((start, stop))
-            if pool > _pool(demand, (start, stop), shares[stage]):
+            if pool > _pools(demand, [(start, stop)], shares[stage])[0]:
                 break
             if rest := best(stage + 1, stop):
                 found.append(
@@ -279,11 +283,17 @@ def _split(
     return found[1] if found else None
 
 
-def _sized(demand: Demand, chain: Sequence[Slot], split: Sequence[Layers], room: _Room) -> Plan:
+def _sized(
+    demand: Demand, chain: Sequence[Slot], split: Sequence[Layers], room: _Room, tokens: int
+) -> Plan | None:
+    """The split with its pools, if each then holds a request of so many tokens."""
     footprint, context = demand.footprint, demand.rollout.max_context or demand.max_context
     stages = []
     for slot, layers in zip(chain, split, strict=True):
-        pool = least = _pool(demand, layers, room.share(slot, chain))
+        together = [each for other, each in zip(chain, split, strict=True) if other == slot]
+        pool = least = _pools(demand, together, room.share(slot, chain))[together.index(layers)]
+        if pool < footprint.kv_bytes(layers, tokens):
+            return None
         if not demand.rollout.kv.memory:
             pool = min(pool, footprint.kv_bytes(layers, context * _MOST_FULL_CONTEXTS, aged=False))
             least = min(pool, footprint.kv_bytes(layers, context))

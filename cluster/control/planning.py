@@ -1,7 +1,8 @@
 """Whether and how a rollout would run on some devices. It reads headers only, and starts no Ray."""
 
 import os
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -16,7 +17,7 @@ from shardline.cluster.control.placement import (
     make_room,
     token_capacity,
 )
-from shardline.cluster.control.records import RevisionRecord
+from shardline.cluster.control.records import Given, RevisionRecord
 from shardline.config.engine import Device, EngineSettings, ModelSource
 from shardline.config.errors import SetupError
 from shardline.config.rollout import Rollout
@@ -32,8 +33,8 @@ class Inspected:
     footprint: Footprint
 
     @property
-    def local_pin(self) -> str | None:
-        return self.source.pin if os.path.isabs(self.source.model) else None
+    def given(self) -> Given:
+        return Given(rollout=self.rollout, pin=self.source.pin if os.path.isabs(self.source.model) else None)
 
 
 @dataclass(frozen=True)
@@ -70,6 +71,15 @@ def describe_stage(stage: StagePlan) -> dict[str, Any]:
         "weight_bytes": stage.weight_bytes,
         "kv_bytes_total": stage.kv_bytes,
     }
+
+
+@contextmanager
+def naming(rollout: Rollout, among: Sequence[object]) -> Iterator[None]:
+    """Say which of a file's several rollouts a refusal is about."""
+    try:
+        yield
+    except SetupError as error:
+        raise SetupError(f"{error} (in {rollout.name})" if len(among) > 1 else str(error)) from None
 
 
 def inspect(rollout: Rollout, pin: str | None = None) -> Inspected:
@@ -131,7 +141,8 @@ def plan_here(rollouts: Sequence[Rollout]) -> dict[str, Any]:
     slots, models = _slots_here(), []
     taken: list[Plan] = []
     for rollout in rollouts:
-        proposal = propose(inspect(rollout), slots, taken)
+        with naming(rollout, rollouts):
+            proposal = propose(inspect(rollout), slots, taken)
         taken += proposal.plans
         models.append(proposal.describe("create"))
     return {"models": models}

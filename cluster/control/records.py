@@ -57,7 +57,7 @@ class ModelRecord(BaseModel):
 
 
 class Given(BaseModel):
-    """A rollout as `serve` was last started with it."""
+    """A rollout as a user last gave it, with the fingerprint of its model if that is local."""
 
     rollout: Rollout
     pin: str | None
@@ -66,7 +66,15 @@ class Given(BaseModel):
 class State(BaseModel):
     format: int = FORMAT
     models: dict[str, ModelRecord] = {}
-    given: dict[str, Given] = {}
+    started: dict[str, Given] = {}  # to `serve`
+    applied: dict[str, Given] = {}  # to `apply`, since; `serve` may be restarted with this file too
+
+    def given(self, name: str) -> list[Given]:
+        return [known[name] for known in (self.started, self.applied) if name in known]
+
+    def forget_given(self, name: str) -> None:
+        self.started.pop(name, None)
+        self.applied.pop(name, None)
 
 
 class StateFile:

@@ -172,7 +172,7 @@ class Session:
         from shardline.cluster.control.driver import Driver  # imports Ray, while an embedded one starts
 
         self._driver = driver = Driver()
-        await driver.join(ray if isinstance(ray, str) else await ray.address())
+        await driver.join(ray if isinstance(ray, str) else await asyncio.to_thread(ray.address))
         if state_dir:
             await driver.ask("use_state_dir", state_dir)
         self._take(await driver.ask("table", ""))

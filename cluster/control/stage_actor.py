@@ -2,8 +2,7 @@
 
 import logging
 import os
-import time
-from concurrent.futures import Future, ThreadPoolExecutor, wait
+from concurrent.futures import ThreadPoolExecutor, wait
 from dataclasses import dataclass
 
 from shardline.cluster.links.pipeline import StageAddress
@@ -20,13 +19,11 @@ class Pulse:
     pid: int
     progress: str  # what loading is busy with
     address: StageAddress | None = None  # once loaded
-    stuck: float = 0.0  # seconds for which the serving loop has not come round
 
 
 class StageActor:
     def __init__(self, spec: StageSpec, host: str, key: bytes) -> None:
         self._progress = ""
-        self._ping: tuple[float, Future[None]] | None = None
         self._loading = ThreadPoolExecutor(1).submit(self._load, spec, host, key)
 
     def pulse(self) -> Pulse:
@@ -34,11 +31,7 @@ class StageActor:
         if not wait([self._loading], timeout=0.5).done:
             return Pulse(os.getpid(), self._progress)
         stage, server = self._loading.result()
-        if not self._ping or self._ping[1].done():
-            self._ping = time.monotonic(), server.call(lambda: None)
-        return Pulse(
-            os.getpid(), "", StageAddress(server.address, stage.info), time.monotonic() - self._ping[0]
-        )
+        return Pulse(os.getpid(), "", StageAddress(server.address, stage.info))
 
     def usage(self) -> Usage:
         return self._loading.result()[0].usage()

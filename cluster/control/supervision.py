@@ -26,8 +26,6 @@ from shardline.workers.stage import StageSpec
 
 _SILENT_SECONDS = 4.0  # of an actor that has been serving
 _STARTING_SECONDS = 90.0  # of one that is starting, when imports and compiling may hold it up
-_STUCK_SECONDS = 120.0  # in one step
-_PULSE_SECONDS = 5.0
 _SYNC_SECONDS = 0.5
 _MOST_DEATHS_WHILE_LOADING = 3
 _GPU_SHARE = 0.01  # of the card's placement group: Ray then shows the stage that card alone
@@ -176,18 +174,7 @@ class ReplicaKeeper:
             return failure
         replica.ready = True
         self._hooks.changed()
-        failed = router.failure.remote(replica.id)
-        while True:
-            try:
-                return await call(failed, _PULSE_SECONDS)
-            except TimeoutError:
-                pass
-            # A link's heartbeats go on while a kernel hangs, so ask the stages too.
-            asked = [call(self._handles[stage.actor].pulse.remote(), 0.3) for stage in replica.stages]
-            for index, pulse in enumerate(await asyncio.gather(*asked, return_exceptions=True)):
-                if isinstance(pulse, Pulse) and pulse.stuck > _STUCK_SECONDS:
-                    self._router.remove(replica)
-                    return index, f"one step has taken it over {_STUCK_SECONDS:g} s"
+        return await call(router.failure.remote(replica.id))
 
     async def _load(self, index: int) -> None:
         """Return once the stage is loaded, which it may be already."""
