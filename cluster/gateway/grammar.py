@@ -103,8 +103,8 @@ def _call_rules(conversation: Conversation, tool_format: ToolFormat | None) -> d
     rules["body"] = " | ".join(bodies)
     rules["rest"] = f'"\\n" body "\\n" {json.dumps(CALL_END)}'
     rules["call"] = f"{json.dumps(CALL)} rest" if hermes else "body"
-    between = json.dumps("\n" if hermes else "; ")
-    rules["calls"] = f"call ({between} call)*" if conversation.parallel else "call"
+    # Llama 3's own template refuses a history in which one turn made several calls.
+    rules["calls"] = 'call ("\\n" call)*' if hermes and conversation.parallel else "call"
     return rules
 
 

@@ -18,6 +18,7 @@ from starlette.types import ASGIApp, Receive, Scope, Send
 from shardline.cluster.gateway import limits, metrics
 from shardline.cluster.gateway.conversation import Json
 from shardline.cluster.gateway.fields import FieldError, parse_json, quote
+from shardline.cluster.gateway.load import shutting_down
 from shardline.cluster.gateway.openai_replies import Writer, dump
 from shardline.cluster.gateway.openai_requests import Call, read_call
 from shardline.cluster.gateway.run import Run
@@ -86,7 +87,7 @@ class HttpApi:
     async def _health(self, request: Request) -> Response:
         if self._service.healthy:
             return _json({"status": "ok"})
-        return _json({"status": "draining" if self._service.draining else "unavailable"}, 503)
+        return _json({"status": "draining" if self._service.load.draining else "unavailable"}, 503)
 
     async def _metrics(self, request: Request) -> Response:
         return Response(await metrics.scrape(self._service), media_type=metrics.CONTENT_TYPE)
@@ -139,7 +140,7 @@ class _Generation:
                     return await asyncio.to_thread(writer.whole, chunks, run.usage)
                 return writer.whole(chunks, run.usage)
         except TimeoutError:
-            raise RequestError(Fault.UNAVAILABLE, "this gateway is shutting down", retry_after=1.0) from None
+            raise shutting_down() from None
         finally:
             self.interrupts.discard(interrupt)
             watcher.cancel()

@@ -6,10 +6,33 @@ from collections.abc import AsyncIterator
 from contextlib import AbstractContextManager, asynccontextmanager, nullcontext
 
 import uvicorn
+from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
 
+from shardline.cluster.gateway import limits
 from shardline.cluster.gateway.http_api import HttpApi, fire
 from shardline.cluster.gateway.service import Service
 from shardline.cluster.gateway.settings import GatewaySettings
+
+
+class _Protocol(HttpToolsProtocol):
+    """httptools keeps headers of any size, and they come before any key is checked."""
+
+    _head_bytes: int | None = None  # None unless headers are being read
+
+    def on_message_begin(self) -> None:
+        self._head_bytes = 0
+        super().on_message_begin()
+
+    def on_headers_complete(self) -> None:
+        self._head_bytes = None
+        super().on_headers_complete()
+
+    def data_received(self, data: bytes) -> None:
+        super().data_received(data)
+        if self._head_bytes is not None and not self.transport.is_closing():
+            self._head_bytes += len(data)
+            if self._head_bytes > limits.HEADER_BYTES:
+                self.send_400_response("The request's headers are too large.")
 
 
 class _Server(uvicorn.Server):
@@ -24,7 +47,7 @@ async def serve_http(
     api = HttpApi(service)
     config = uvicorn.Config(
         api.app,
-        http="httptools",
+        http=_Protocol,
         ws="none",
         lifespan="off",
         log_config=None,

@@ -15,6 +15,7 @@ from shardline.cluster.gateway.fields import FieldError, Fields, token_ids, type
 from shardline.cluster.gateway.markup import Markup, Style
 from shardline.cluster.gateway.models import Model
 from shardline.cluster.gateway.options import Options, read_options
+from shardline.cluster.gateway.text import too_long
 from shardline.cluster.tokens import TokenEvent, TokenRequest
 
 if TYPE_CHECKING:
@@ -54,17 +55,20 @@ class Job:
     guides: dict[int, tuple["Guide", bytes]]  # by choice, with the mask for its next token
 
 
-def encode_prompts(request: Request, model: Model, after: tuple[int, ...] = ()) -> list[tuple[int, ...]]:
+def encode_prompts(
+    request: Request, model: Model, after: tuple[int, ...] = (), context: int | None = None
+) -> list[tuple[int, ...]]:
     """Each prompt's tokens. `after` is what a session holds already."""
     if conversation := request.conversation:
-        return [tuple(model.template(bool(conversation.tools)).encode(conversation, after))]
-    encode = model.text.tokenizer.encode
-    return [
-        token_ids(prompt, path, model.text.vocabulary)
-        if isinstance(prompt, list)
-        else tuple(encode(typed(prompt, str, path), continues=bool(after)))
-        for path, prompt in request.prompts
-    ]
+        return [tuple(model.template(bool(conversation.tools)).encode(conversation, after, context))]
+    prompts = []
+    for path, prompt in request.prompts:
+        if isinstance(prompt, list):
+            prompts.append(token_ids(prompt, path, model.text.vocabulary))
+        else:
+            model.text.refuse_if_hopeless(typed(prompt, str, path), path, context)
+            prompts.append(tuple(model.text.tokenizer.encode(prompt, continues=bool(after))))
+    return prompts
 
 
 def prepare(request: Request, request_id: str, model: Model, after: tuple[int, ...]) -> Job:
@@ -84,7 +88,8 @@ def prepare(request: Request, request_id: str, model: Model, after: tuple[int, .
         prompts = [tuple(resume.start.prompt_token_ids)]
         options = replace(options, sampling=replace(options.sampling, seed=resume.start.seed))
     else:
-        prompts = [after + tokens for tokens in encode_prompts(request, model, after)]
+        encoded = encode_prompts(request, model, after, model.revision.max_context)
+        prompts = [after + tokens for tokens in encoded]
     paths = [path for path, _ in request.prompts] or ["messages"]
     for path, prompt in zip(paths, prompts, strict=True):
         _check_prompt("session" if after else path, prompt, options, model)
@@ -109,8 +114,7 @@ def prepare(request: Request, request_id: str, model: Model, after: tuple[int, .
 def _check_length(path: str, length: int, options: Options, model: Model) -> None:
     context = model.revision.max_context
     if length > context or (length == context and options.max_tokens != 0):
-        problem = f"{length} tokens leave no room for a reply in the model's context of {context} tokens"
-        raise FieldError(path, problem, code="context_length_exceeded")
+        raise too_long(path, length, context)
 
 
 def _check_prompt(path: str, prompt: tuple[int, ...], options: Options, model: Model) -> None:

@@ -1,6 +1,7 @@
 """The most that one request, or all of them, may ask. docs/api.md lists these."""
 
 BODY_BYTES = 8 << 20
+HEADER_BYTES = 64 << 10  # of headers that have not ended yet
 CHOICES = 128  # n, times the prompts of a batch
 STOPS = 32  # also DRY's string breakers
 STOP_CHARACTERS = 256

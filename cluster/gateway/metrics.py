@@ -44,7 +44,10 @@ Sample = tuple[str, float | Durations, dict[str, str]]
 
 async def scrape(service: Service) -> bytes:
     """A cluster that does not answer leaves out its own figures, and no others."""
-    samples: list[Sample] = [("healthy", service.healthy, {}), ("open_choices", service.open_choices, {})]
+    samples: list[Sample] = [
+        ("healthy", service.healthy, {}),
+        ("open_choices", service.load.open_choices, {}),
+    ]
     try:
         models = (await asyncio.wait_for(service.cluster.status(), _STATUS_SECONDS))["models"]
     except (RequestError, TimeoutError):

@@ -8,6 +8,7 @@ from dataclasses import replace
 from shardline.client import shardline_pb2 as pb
 from shardline.cluster.gateway.choice import Choice
 from shardline.cluster.gateway.job import Job
+from shardline.cluster.gateway.load import Load
 from shardline.cluster.gateway.tally import Tally
 from shardline.cluster.tokens import Cluster, Fault, RequestError, TokenEvent, TokenStream
 
@@ -15,11 +16,12 @@ from shardline.cluster.tokens import Cluster, Fault, RequestError, TokenEvent, T
 class Run:
     """Read it once, by `chunks` or `whole`. Whoever starts it closes it."""
 
-    def __init__(self, job: Job, tally: Tally, arrived: float, resume: pb.Resume | None) -> None:
+    def __init__(self, job: Job, tally: Tally, load: Load, arrived: float, resume: pb.Resume | None) -> None:
         self.job = job
         self.on_finish: Callable[[], None] | None = None  # called before the last chunk; it may refuse
         self.finished = False
         self._tally = tally
+        self._load = load
         self._arrived = arrived
         self._open = [choice for choice in job.choices if not choice.finish]
         self._streams: dict[int, TokenStream] = {}
@@ -74,6 +76,8 @@ class Run:
             yield self._take(choice)
             if choice.finish:
                 return
+            if pause := self._load.pause:
+                await asyncio.sleep(pause)
         raise _cut_short()
 
     async def _read_pumps(self, only_whole: bool) -> AsyncGenerator[pb.Chunk, None]:
@@ -109,6 +113,8 @@ class Run:
                 yield self._take(choice)
             if errors:
                 raise errors[0]
+            if self._open and (pause := self._load.pause):
+                await asyncio.sleep(pause)
 
     def _feed(self, choice: Choice, event: TokenEvent) -> None:
         now, before = time.monotonic(), len(choice.tokens)

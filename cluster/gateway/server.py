@@ -72,7 +72,7 @@ class Gateway:
         return self
 
     async def __aexit__(self, *_: object) -> None:
-        self._service.draining = True
+        self._service.load.draining = True
         await self._stack.aclose()
 
     async def attach(self, cluster: Cluster) -> None:
@@ -81,10 +81,10 @@ class Gateway:
 
     async def drain(self) -> None:
         """Refuse new requests and wait for running ones. Leaving then sends the rest to other gateways."""
-        self._service.draining = True
+        self._service.load.draining = True
         await self._tick()
         deadline = time.monotonic() + self._settings.drain_seconds
-        while self._service.open_choices and time.monotonic() < deadline:
+        while self._service.load.open_choices and time.monotonic() < deadline:
             await asyncio.sleep(0.02)
 
     async def _serve_grpc(self, stack: AsyncExitStack) -> None:
@@ -110,7 +110,7 @@ class Gateway:
         await self._tick()
         await server.start()
         # The moment's grace lets a finished stream's last bytes out.
-        stack.push_async_callback(lambda: server.stop(0 if self._service.open_choices else 0.5))
+        stack.push_async_callback(lambda: server.stop(0 if self._service.load.open_choices else 0.5))
 
     async def _keep_up(self) -> None:
         while True:

@@ -5,16 +5,16 @@ import logging
 import secrets
 import time
 from collections import defaultdict
-from collections.abc import AsyncIterator, Iterator
+from collections.abc import AsyncIterator
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import asynccontextmanager, contextmanager
+from contextlib import asynccontextmanager
 from typing import Any
 
 from shardline.client import shardline_pb2 as pb
-from shardline.cluster.gateway import limits
 from shardline.cluster.gateway.access import Keys
 from shardline.cluster.gateway.fields import FieldError, Fields, quote, token_ids
 from shardline.cluster.gateway.job import Request, encode_prompts, prepare
+from shardline.cluster.gateway.load import Load
 from shardline.cluster.gateway.models import Model, Models
 from shardline.cluster.gateway.run import Run
 from shardline.cluster.gateway.sessions import Session, Sessions
@@ -48,8 +48,7 @@ class Service:
         self.sessions = Sessions(settings.max_sessions, settings.session_idle_seconds)
         self.models = Models()
         self.tallies: defaultdict[str, Tally] = defaultdict(Tally)  # "" for requests that reached no model
-        self.draining = False
-        self.open_choices = 0
+        self.load = Load()
         self._cluster: Cluster | None = None
         # Threads mostly wait in libraries that have let go of the GIL. There are enough that a few slow
         # templates or schemas leave room for other requests.
@@ -71,7 +70,10 @@ class Service:
     def healthy(self) -> bool:
         cluster = self._cluster
         return (
-            cluster is not None and not self.draining and cluster.can_answer() and not self.models.all_failed
+            cluster is not None
+            and not self.load.draining
+            and cluster.can_answer()
+            and not self.models.all_failed
         )
 
     def newest_revisions(self) -> list[Revision]:
@@ -84,7 +86,7 @@ class Service:
         arrived, name, outcome = time.monotonic(), "", "cancelled"
         run: Run | None = None
         try:
-            with self._admitted(1):
+            with self.load.admitted(1):
                 session = self.sessions.begin(request.tenant, request.turn) if request.turn else None
                 for _ in range(_CHOICES_OF_REVISION):
                     model = await self._model(request, session)
@@ -93,8 +95,8 @@ class Service:
                     job = await self._off_loop(prepare, request, request_id, model, after)
                     if model.revision in self.cluster.revisions():
                         break
-            with self._admitted(len(job.choices), draining_too=True):
-                run = Run(job, self.tallies[name], arrived, request.resume)
+            with self.load.admitted(len(job.choices), draining_too=True):
+                run = Run(job, self.tallies[name], self.load, arrived, request.resume)
                 self.tallies[name].resumed += request.resume is not None
                 if request.turn and session:
                     self._commit_when_finished(run, request.tenant, request.turn.name, session)
@@ -114,12 +116,12 @@ class Service:
             _log(request_id, outcome, run, time.monotonic() - arrived)
 
     async def tokenize(self, request: Request) -> tuple[int, ...]:
-        with self._admitted(1):
+        with self.load.admitted(1):
             model = await self._model(request, None)
             return (await self._off_loop(encode_prompts, request, model))[0]
 
     async def detokenize(self, fields: Fields) -> str:
-        with self._admitted(1):
+        with self.load.admitted(1):
             text = (await self._model(Request(fields, b""), None)).text
             given = fields.get("token_ids", list, [])
             return await self._off_loop(
@@ -128,19 +130,6 @@ class Service:
 
     def _off_loop(self, function: Any, *arguments: Any) -> asyncio.Future[Any]:
         return asyncio.get_running_loop().run_in_executor(self._threads, function, *arguments)
-
-    @contextmanager
-    def _admitted(self, choices: int, draining_too: bool = False) -> Iterator[None]:
-        if self.draining and not draining_too:
-            raise RequestError(Fault.UNAVAILABLE, "this gateway is shutting down", retry_after=1.0)
-        if self.open_choices + choices > limits.OPEN_CHOICES:
-            message = f"this gateway is at its limit of {limits.OPEN_CHOICES} open choices"
-            raise RequestError(Fault.RESOURCE_EXHAUSTED, message, retry_after=1.0)
-        self.open_choices += choices
-        try:
-            yield
-        finally:
-            self.open_choices -= choices
 
     async def _model(self, request: Request, session: Session | None) -> Model:
         """A resumed stream never changes revision. A session does once its own is gone."""

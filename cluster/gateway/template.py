@@ -96,20 +96,22 @@ class ChatTemplate:
         tags = set(re.findall(r"</?\w+>", source))  # such as </think>, which a template may look for
         self._plain_tags = [tag for tag in tags if not any(control.startswith(tag) for control in controls)]
 
-    def encode(self, conversation: Conversation, after: tuple[int, ...] = ()) -> list[int]:
+    def encode(
+        self, conversation: Conversation, after: tuple[int, ...] = (), context: int | None = None
+    ) -> list[int]:
         """The prompt's tokens; with `after`, only those that carry on a chat which has come that far."""
         if conversation.tools and self.tool_format is None:
             raise FieldError(
                 "tools", "this model's tool calls are in neither the Hermes nor the Llama 3 format"
             )
         if not after:
-            return self._tokenize(self._render(conversation, []))
+            return self._tokenize(self._render(conversation, []), context)
         reply = secrets.token_hex(16)
         earlier = [{"role": "user", "content": "Hello"}, {"role": "assistant", "content": reply}]
         _, found, rest = self._render(conversation, earlier).partition(reply)
         if not found:
             raise FieldError("session", "this model's chat template cannot carry on from earlier turns")
-        tokens = self._tokenize(rest, continues=True)
+        tokens = self._tokenize(rest, context, continues=True)
         ended = {after[-1], *tokens[:1]} <= self._text.end_ids  # the model closed its last turn itself
         return tokens[1:] if ended else tokens
 
@@ -160,7 +162,8 @@ class ChatTemplate:
             value = value.replace(f"<{_MARK}{tag[1:]}", tag)
         return value
 
-    def _tokenize(self, rendered: str, continues: bool = False) -> list[int]:
+    def _tokenize(self, rendered: str, context: int | None, continues: bool = False) -> list[int]:
+        self._text.refuse_if_hopeless(rendered.replace(_MARK, ""), "messages", context)
         parts = self._controls.split(rendered)  # text, the template's control token, text, ...
         parts[::2] = [self._tokenizer.shield(_unmark(part)) for part in parts[::2]]
         return self._tokenizer.encode("".join(parts), continues=continues)

@@ -5,10 +5,16 @@ import re
 from functools import lru_cache
 from typing import TYPE_CHECKING
 
+from shardline.cluster.gateway.fields import FieldError
 from shardline.cluster.gateway.markup import TAGS
 
 if TYPE_CHECKING:
     from shardline.workers.tokenizer import TextModel
+
+
+def too_long(path: str, tokens: int | str, context: int) -> FieldError:
+    problem = f"{tokens} tokens leave no room for a reply in the model's context of {context} tokens"
+    return FieldError(path, problem, code="context_length_exceeded")
 
 
 class ModelText:
@@ -24,6 +30,8 @@ class ModelText:
         for spelling, index in tokenizer.control_tokens.items():
             if spelling not in TAGS and index < vocabulary:
                 self.pieces[index] = b""
+        self._by_byte = {piece[0]: index for index, piece in enumerate(self.pieces) if len(piece) == 1}
+        self._longest = max(map(len, self.spellings))
         self.tokens_containing = lru_cache(64)(self._tokens_containing)
 
     def encode_reply(self, text: str) -> list[int]:
@@ -34,7 +42,16 @@ class ModelText:
                 tokens.append(controls[part])
             else:
                 tokens += self.tokenizer.encode(part, control=False, continues=True)
+        # A tokenizer that normalizes has changed the text, which only single bytes can then spell.
+        wanted = text.encode()
+        if b"".join(self.pieces[token] for token in tokens) != wanted and {*wanted} <= self._by_byte.keys():
+            return [self._by_byte[byte] for byte in wanted]
         return tokens
+
+    def refuse_if_hopeless(self, text: str, path: str, context: int | None) -> None:
+        """Spares tokenizing megabytes that cannot fit, however long their tokens."""
+        if context is not None and (fewest := len(text) // self._longest) > context:
+            raise too_long(path, f"at least {fewest}", context)
 
     def _tokens_containing(self, text: str) -> tuple[int, ...]:
         wanted = text.encode()

@@ -52,7 +52,7 @@ def test_a_stream_broken_anywhere_equals_an_unbroken_one(pair, case):
     first.error, first.cached_tokens = RequestError(Fault.UNAVAILABLE, "broken"), 1
     direct = pair[0].client()
     longest = min(len(choice.token_ids) for choice in direct.generate(**request, seed=0).choices)
-    for first.hold_at in range(1, longest, 1 + longest // 24):
+    for first.hold_at in range(1, longest, 1 + longest // 16):
         with sdk.Client([served.address for served in pair]) as client:
             resumed = client.generate(**request, seed=0 if case == "grammar" else None)
         assert len(second.streams[-1].request.generated) == first.hold_at

@@ -250,10 +250,11 @@ def served(_smollm_gateway):
 @pytest.fixture
 def serve(tmp_path):
     """Starts gateways of the test's own, over the tiny tokenizer unless given a cluster."""
+    tiny = write_text_model(tmp_path / "tiny")
     with ExitStack() as stack:
 
         def start(cluster=None, **settings):
-            cluster = cluster or ScriptedCluster(write_text_model(tmp_path / "tiny"))
+            cluster = cluster or ScriptedCluster(tiny)
             return stack.enter_context(Served(cluster, **settings))
 
         yield start

@@ -61,6 +61,13 @@ def test_a_hundred_random_replies_all_match_their_schema(served):
     assert len({choice.text for choice in reply.choices}) == 100
 
 
+def test_forced_text_survives_a_tokenizer_that_would_normalize_it(serve, tmp_path):
+    file = write_text_model(tmp_path) / "tokenizer.json"
+    file.write_text(json.dumps(json.loads(file.read_text()) | {"normalizer": {"type": "NFC"}}))
+    client = serve(ScriptedCluster(tmp_path), http_port=None).client()
+    assert json.loads(client.generate("Go", json_schema={"const": "e\u0301"}).text) == "e\u0301"
+
+
 def test_a_schema_cannot_loosen_its_own_enforcement(served):
     schema = {"type": "array", "uniqueItems": True, "x-guidance": {"lenient": True}}
     with pytest.raises(InvalidArgumentError, match=r"json_schema: .*uniqueItems"):
@@ -85,7 +92,7 @@ def test_tool_choice_forces_valid_calls(gateway):
     ask = {**ASK, "n": 12, "seed": 3, "chat_template_kwargs": {"enable_thinking": False}}
     required = [check_calls(choice) for choice in gateway.sdk.generate(**ask, tool_choice="required").choices]
     assert {name for names in required for name in names} == {"weather", "clock"}
-    assert max(map(len, required)) > 1
+    assert (max(map(len, required)) == 1) == gateway.llama
     one = gateway.sdk.generate(**ask, tool_choice="required", parallel_tool_calls=False)
     assert {len(check_calls(choice)) for choice in one.choices} == {1}
     named = gateway.sdk.generate(**ask, tool_choice={"type": "function", "function": {"name": "clock"}})

@@ -119,6 +119,8 @@ def test_a_prompt_longer_than_the_context_is_refused_with_both_counts(served):
         served.sdk.generate([7] * 3000)
     status, _, text = http(f"{served.url}/v1/completions", {"prompt": [7] * 2048, "stream": True})
     assert (status, json.loads(text)["error"]["code"]) == (400, "context_length_exceeded")
+    with pytest.raises(InvalidArgumentError, match=r"^messages: at least \d+ tokens.*2048"):
+        served.sdk.generate(messages=[user("word " * 10**6)])
     assert served.sdk.generate([7] * 2048, max_tokens=0).finish_reason == "length"
     for max_tokens in (None, 500):
         assert served.sdk.generate([7] * 2040, max_tokens=max_tokens).usage.completion_tokens == 8

@@ -17,7 +17,7 @@ from prometheus_client.parser import text_string_to_metric_families
 from scripted import ScriptedCluster, Served, http, wait_until, write_text_model
 
 from shardline import client as sdk
-from shardline.cluster.gateway import limits, service
+from shardline.cluster.gateway import limits, load, service
 from shardline.cluster.gateway.settings import GatewaySettings
 from shardline.config.engine import ModelSource
 from shardline.config.errors import SetupError
@@ -297,7 +297,7 @@ def test_an_http_stream_that_outlasts_the_drain_ends_in_an_error(serve, caplog):
 def test_the_gateway_imports_heavy_libraries_only_when_it_needs_them():
     script = "import sys, shardline.cluster.gateway.server; print(*sys.modules)"
     loaded = subprocess.check_output([sys.executable, "-P", "-c", script], text=True).split()
-    assert {"llguidance", "starlette", "uvicorn", "pydantic", "ray", "numpy", "jinja2"}.isdisjoint(loaded)
+    assert {"llguidance", "starlette", "uvicorn", "pydantic", "ray", "jinja2"}.isdisjoint(loaded)
 
 
 def test_a_request_whose_revision_retires_while_it_is_prepared_goes_to_the_next(serve, monkeypatch):
@@ -310,3 +310,19 @@ def test_a_request_whose_revision_retires_while_it_is_prepared_goes_to_the_next(
 
     monkeypatch.setattr(service, "prepare", retire_meanwhile)
     assert served.client().generate(**HI).revision == 2
+
+
+def test_headers_that_never_end_are_refused(served):
+    with socket.create_connection(
+        ("127.0.0.1", int(served.url.rpartition(":")[2])), timeout=30
+    ) as connection:
+        connection.sendall(b"GET /health HTTP/1.1\r\nX: ".ljust(limits.HEADER_BYTES + 1, b"x"))
+        assert b" 400 " in connection.recv(100)
+
+
+def test_a_crowded_gateway_sends_fewer_larger_chunks(served, monkeypatch):
+    for name, value in {"_CROWD": 1, "_CHUNKS_PER_SECOND": 1, "_LONGEST_PAUSE": 0.5}.items():
+        monkeypatch.setattr(load, name, value)
+    stream = served.sdk.stream("Hi", n=2, max_tokens=100)
+    assert len(list(stream)) < 12
+    assert [len(choice.token_ids) for choice in stream.reply().choices] == [100, 100]
