@@ -1,10 +1,10 @@
 # The image that helm/shardline runs. For CPUs only: docker build --build-arg EXTRAS= .
 # The `cuda` extra brings CUDA's libraries as wheels; the driver comes from the node.
-FROM python:3.12-slim AS wheel
+FROM python:3.11-slim AS wheel
 COPY . /source
 RUN pip wheel --no-deps --wheel-dir /wheel /source
 
-FROM python:3.12-slim
+FROM python:3.11-slim
 ARG EXTRAS=[cuda]
 RUN --mount=from=wheel,source=/wheel,target=/wheel \
     pip install --no-cache-dir "$(echo /wheel/*.whl)$EXTRAS" \

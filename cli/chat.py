@@ -6,7 +6,7 @@ import time
 from collections.abc import Mapping
 from typing import Any
 
-from shardline.cli.terminal import Terminated, console, harmless, report_error
+from shardline.cli.terminal import console, harmless, report_error
 from shardline.client import Chunk, Client, ShardlineError
 from shardline.config.errors import SetupError
 
@@ -91,8 +91,6 @@ def chat(conversation: Conversation, model: str) -> None:
                 conversation.answer(message)
             except SetupError as error:
                 report_error(f"{error} (/clear starts afresh)" if conversation.turns else error)
-            except Terminated:
-                raise
             except KeyboardInterrupt:
                 pass
 

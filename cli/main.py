@@ -45,8 +45,8 @@ def _shardline(
     """Serve language models across the CPUs and GPUs you have."""
 
 
-def _terminate(number: int, _: object) -> NoReturn:
-    raise Terminated(number)
+def _terminate(*_: object) -> NoReturn:
+    raise Terminated
 
 
 def _check_arguments() -> None:
@@ -69,8 +69,8 @@ def main() -> NoReturn:
     except SetupError as error:
         report_error(error)
         status = 1
-    except Terminated as end:
-        status = 128 + end.number
+    except Terminated:
+        status = 128 + signal.SIGTERM
     for stream in (sys.stdout, sys.stderr):
         with contextlib.suppress(OSError):
             stream.flush()

@@ -12,7 +12,7 @@ import typer
 
 from shardline.cli.options import MODEL_HELP, EngineOptions, RayAddress, option, with_group
 from shardline.cli.rollout_file import RolloutSource
-from shardline.cli.terminal import note, read_text
+from shardline.cli.terminal import Terminated, note, read_text
 from shardline.config.errors import SetupError
 
 if TYPE_CHECKING:
@@ -70,8 +70,9 @@ def serve(
     logging.getLogger("shardline").setLevel(logging.INFO)
 
     # Ctrl-C and SIGTERM are how a server ends, so they are no failure. A second one cuts the drain short.
-    with contextlib.suppress(KeyboardInterrupt), hosted(settings, ray_address, state_dir) as server:
-        with contextlib.suppress(KeyboardInterrupt):
+    until_signal = contextlib.suppress(KeyboardInterrupt, Terminated)
+    with until_signal, hosted(settings, ray_address, state_dir) as server:
+        with until_signal:
             _start(server, rollouts, source)
             http = f"http{'s' if tls_cert else ''}://{server.gateway.http_address}/v1"
             note(f"Serving gRPC on {server.gateway.grpc_address} and HTTP on {http}")

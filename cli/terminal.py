@@ -15,11 +15,8 @@ Progress = Callable[[str], None]
 _CONTROLS = dict.fromkeys({*range(32), *range(127, 160)} - {9, 10})
 
 
-class Terminated(KeyboardInterrupt):
+class Terminated(BaseException):
     """SIGTERM, raised in the main thread as Ctrl-C is."""
-
-    def __init__(self, number: int) -> None:
-        self.number = number
 
 
 def console(stderr: bool = False) -> "Console":

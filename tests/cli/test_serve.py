@@ -5,8 +5,10 @@ import re
 import shutil
 import socket
 import subprocess
+from contextlib import closing
 from types import SimpleNamespace
 
+import machines
 import pytest
 from command import Command, refusal, shardline
 from tiny_models import write_model
@@ -141,3 +143,13 @@ def test_a_server_that_is_not_there_is_reported():
         unused.bind(("127.0.0.1", 0))
         address = f"127.0.0.1:{unused.getsockname()[1]}"
         assert f"nothing listens on {address}" in refusal("status", "--address", address)
+
+
+def test_plan_is_for_this_machine_when_it_has_no_server(tmp_path):
+    machines.require()  # a machine of its own, so that the default address is surely unused
+    with closing(machines.Machine(tmp_path / "desk", "127.0.0.1")) as desk:
+        write_model(desk.home / "tiny")
+        rollout_file(desk.home, "tiny", "stages: 3")
+        shown = desk.run("shardline", "plan", "-f", "chat.yaml")
+    assert "for this machine alone" in shown
+    assert re.findall(r"\[\d, \d\)", shown) == ["[0, 1)", "[1, 2)", "[2, 3)"]
