@@ -2,9 +2,12 @@
 
 import os
 import secrets
+import shutil
+import signal
 import subprocess
 import sys
 import tempfile
+from contextlib import suppress
 
 from shardline.config.errors import SetupError
 
@@ -27,9 +30,9 @@ class EmbeddedRay:
         self.environment = _ENVIRONMENT | {"RAY_AUTH_TOKEN": secrets.token_hex(32)}
         inherited = {name: value for name, value in os.environ.items() if name != "RAY_REDIS_ADDRESS"}
         root = tempfile.gettempdir()
-        private = tempfile.mkdtemp(prefix="sl-", dir=root if len(root) <= _LONGEST_TEMP_ROOT else "/tmp")
+        self._folder = tempfile.mkdtemp(prefix="sl-", dir=root if len(root) <= _LONGEST_TEMP_ROOT else "/tmp")
         self._head = subprocess.Popen(
-            [sys.executable, "-P", "-m", "shardline.cluster.control.head", private],
+            [sys.executable, "-P", "-m", "shardline.cluster.control.head", self._folder],
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             stderr=subprocess.DEVNULL,
@@ -48,5 +51,9 @@ class EmbeddedRay:
 
     def stop(self) -> None:
         assert self._head.stdin
+        if self._head.poll() is not None:  # it was killed, so it cannot clear up
+            with suppress(ProcessLookupError):
+                os.killpg(self._head.pid, signal.SIGKILL)
+            shutil.rmtree(self._folder, ignore_errors=True)
         self._head.stdin.close()
         self._head.wait()

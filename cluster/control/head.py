@@ -43,6 +43,7 @@ def main(folder: str) -> None:
     params = RayParams(
         node_ip_address="127.0.0.1",
         temp_dir=f"{folder}/r",  # Ray opens its own folder to everyone; the one above stays private
+        setup_worker_path=os.path.join(os.path.dirname(__file__), "worker_entry.py"),
         no_monitor=True,
         include_log_monitor=False,  # type: ignore[arg-type]  # Ray's annotation is wrong
         object_store_memory=80 << 20,  # Ray's least; steps do not pass through it

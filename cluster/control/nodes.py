@@ -107,4 +107,6 @@ def request_capacity(bundles: list[dict[str, int]]) -> None:
 
 
 async def _is_up(node: dict[str, Any]) -> bool:
+    if node["NodeID"] == ray.get_runtime_context().get_node_id():
+        return True
     return node["Alive"] and await answers(node["NodeManagerAddress"], node["NodeManagerPort"])

@@ -94,9 +94,11 @@ class Session:
         if not self._table.version or (model is None and not routes):
             raise RequestError(Fault.UNAVAILABLE, "no model is being served yet", retry_after=2.0)
         served = ", ".join(sorted(routes)) or "none"
-        if model is None and len(routes) > 1:
+        # A model that is still loading must not take the default away from one that is serving.
+        defaults = [name for name, route in routes.items() if route.named] or list(routes)
+        if model is None and len(defaults) > 1:
             raise RequestError(Fault.INVALID_ARGUMENT, f"model: name one of those served: {served}")
-        if (name := next(iter(routes)) if model is None else model) not in routes:
+        if (name := defaults[0] if model is None else model) not in routes:
             raise RequestError(Fault.NOT_FOUND, f"model: {name[:200]!r} is not among those served: {served}")
         return routes[name].choose(name, revision, next(self._turns[name]) if revision is None else 0)
 

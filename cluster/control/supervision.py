@@ -235,7 +235,8 @@ class ReplicaKeeper:
         kill(stage.actor)
         self._handles.pop(stage.actor, None)
         self.usage.pop(stage.actor, None)
-        self._replica.stages[index] = StageRun(stage.plan)
+        self._replica.stages[index], self._replica.ready = StageRun(stage.plan), False
+        self._hooks.changed()
         await self._check_nodes()
         where = f"stage {index} of revision {self._replica.revision} on {stage.plan.slot.node.address}"
         self._hooks.event(f"replacing {where}: {reason}")

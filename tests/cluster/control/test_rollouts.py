@@ -161,6 +161,36 @@ def test_killing_the_controller_in_each_phase_loses_nothing(client, models):
     assert [replica["revision"] for replica in model["replicas"]] == [2]
 
 
+def test_without_room_a_default_pool_shrinks_and_a_set_one_needs_a_recreate(client, models, tmp_path):
+    def pool():
+        return settled(client, "elastic")["replicas"][0]["stages"][0]["kv_bytes_total"]
+
+    # Pools are touched only as used, so these take the machine's memory on paper alone.
+    roomy = write_model(tmp_path, max_position_embeddings=1 << 18, num_key_value_heads=2, num_hidden_layers=8)
+    done(client.apply(rollout("elastic", roomy, device="cpu", kv="exact")))
+    quarter = pool()
+    greedy = {"device": "cpu", "kv": {"tier": "exact", "memory": int(quarter * 3.3)}}
+    with load(client, "elastic") as steady:
+        done(client.apply(rollout("greedy", models[0], **greedy)))
+        assert pool() < quarter
+        steady.await_progress()
+    done(client.delete("elastic"))
+    replacement = json.loads(rollout("greedy", models[1], **greedy))
+    assert client.apply(json.dumps(replacement)).message.startswith("strategy.recreate:")
+    replacement["strategy"]["recreate"] = True
+    done(client.apply(json.dumps(replacement)))
+    assert client.generate("Hello", model="greedy", max_tokens=1).revision == 2
+    done(client.delete("greedy"))
+
+
+def test_a_queue_adds_a_replica(client, models):
+    small = {"tier": "exact", "memory": "400KiB"}
+    done(client.apply(rollout("busy", models[0], replicas={"min": 1, "max": 2}, kv=small)))
+    with Load(client, "busy", streams=24, tokens=150) as steady:
+        settled(client, "busy", lambda model: len(model["replicas"]) == 2)
+    assert served_by(steady) == {1}
+
+
 def test_no_stage_is_left_that_status_does_not_show(client, server):
     def stages():
         everything = psutil.Process(server.process.pid).children(recursive=True)
