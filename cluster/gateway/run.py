@@ -107,13 +107,14 @@ class Run:
         while self._open:
             await wake.wait()
             wake.clear()
-            while news:
-                choice = next(iter(news))
+            for choice in list(news):
                 del news[choice]
                 yield self._take(choice)
             if errors:
-                raise errors[0]
-            if self._open and (pause := self._load.pause):
+                self.close()
+                if not news:  # what came before the failure is sent first
+                    raise errors[0]
+            elif self._open and (pause := self._load.pause):
                 await asyncio.sleep(pause)
 
     def _feed(self, choice: Choice, event: TokenEvent) -> None:

@@ -55,7 +55,7 @@ def test_a_stream_broken_anywhere_equals_an_unbroken_one(pair, case):
     for first.hold_at in range(1, longest, 1 + longest // 16):
         with sdk.Client([served.address for served in pair]) as client:
             resumed = client.generate(**request, seed=0 if case == "grammar" else None)
-        assert len(second.streams[-1].request.generated) == first.hold_at
+        assert max(len(stream.request.generated) for stream in second.streams) == first.hold_at
         first.hold_at = None
         assert comparable(resumed) == comparable(direct.generate(**request, seed=resumed.seed))
 
