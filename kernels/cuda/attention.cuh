@@ -116,10 +116,11 @@ template <int HALVES> struct Softmax {
     factors[half] = layer.query_factors[query], positions[half] = position;
   }
 
-  // `quad(step, block)` reads the keys.
+  // `quad(step, block)` reads the tile. Both products are unrolled only in part: the compiler starts all of an
+  // unrolled loop's loads first, and runs out of registers.
   template <class Read> DEVICE void multiply_keys(Sums (&scores)[HALVES][2], int scheme, Read quad) const {
     int offset = MODES != DIRECT_MODES && scheme == TURBO3 ? HEAD_SIZE / 4 : 0;
-    constexpr int UNROLLED = MODES == DIRECT_MODES && HEAD_SIZE <= 128 ? BLOCKS : 1;
+    constexpr int UNROLLED = MODES == DIRECT_MODES && BLOCKS % 2 == 0 ? 2 : 1;
     _Pragma("unroll UNROLLED") for (int part = 0; part < BLOCKS; part++)
       UNROLL for (int step = 0; step < 2; step++)
         UNROLL for (int block = 0; block < 2; block++) {
@@ -161,11 +162,14 @@ template <int HALVES> struct Softmax {
   template <class Read> DEVICE void multiply_values(float unit, Read quad) {
     constexpr int SCALED = MODES == WIDE_MODES ? HALVES : 0;
     UNROLL for (int half = 0; half < SCALED; half++) scale_sums(half, 1.0f / unit, 1.0f / unit);
-    UNROLL for (int step = 0; step < 4; step++)
-      UNROLL for (int block = 0; block < BLOCKS; block++) {
-        Quad values = quad(step, block);
-        UNROLL for (int half = 0; half < HALVES; half++) sums[half][block].add(values, weights[half][step]);
-      }
+    _Pragma("unroll 1") for (int part = 0; part < 2; part++)
+      UNROLL for (int step = 0; step < 2; step++)
+        UNROLL for (int block = 0; block < BLOCKS; block++) {
+          Quad values = quad(2 * part + step, block);
+          UNROLL for (int half = 0; half < HALVES; half++)
+            sums[half][block].add(values, make_uint2(part ? weights[half][2 + step].x : weights[half][step].x,
+                                                     part ? weights[half][2 + step].y : weights[half][step].y));
+        }
     UNROLL for (int half = 0; half < SCALED; half++) scale_sums(half, unit, unit);
   }
 

@@ -1,7 +1,7 @@
 """The CUDA back end. A step queues two small uploads, a graph or a list of launches, and a download."""
 
 import gc
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -18,7 +18,7 @@ from shardline.kernels.cuda.schedule import Schedule, Shape
 from shardline.kernels.cuda.tuning import BUCKETS, Tuning
 from shardline.kernels.cuda.weights import PackedMatrix
 from shardline.kernels.pages.layout import CacheLayout
-from shardline.kernels.program import Attend, Embed, Gather, Program, Project, Sample
+from shardline.kernels.program import Attend, Embed, Gather, Op, Program, Project, Sample
 
 _READERS = 8  # threads that split a file's blocks into planes
 
@@ -26,8 +26,12 @@ _READERS = 8  # threads that split a file's blocks into planes
 def open_gpu() -> Device:
     """Raises SetupError if there is none."""
     require_gpus()
-    from shardline.kernels.cuda.gpu import Gpu
-
+    try:
+        from shardline.kernels.cuda.gpu import Gpu
+    except ImportError as error:
+        raise SetupError(
+            f"CuPy lacks a CUDA library; pip install 'shardline[cuda]' brings them: {error}"
+        ) from None
     return Gpu()
 
 
@@ -89,27 +93,27 @@ class CudaBackend(DevicePages):
     def plan(self, shape: Shape) -> list[Launch]:
         """What runs the batch that was last sent."""
         if shape.prompts or shape.tokens > self._tuning.own_rows:
-            return list(self.launches(shape))
+            return self.launches(shape, self._program.ops)
         return [self._graph(shape)]
 
-    def launches(self, shape: Shape) -> Iterator[Launch]:
+    def launches(self, shape: Shape, ops: Iterable[Op]) -> list[Launch]:
+        return [launch for op in ops for launch in self._launches(shape, op)]
+
+    def _launches(self, shape: Shape, op: Op) -> Iterator[Launch]:
         places, buffers = self._schedule.places, self._buffers
-        for op in self._program.ops:
-            match op:
-                case Embed():
-                    sampled = self._sampler.tokens if self._sampler else None
-                    yield self._packed[op.table].embed(
-                        places["tokens"], sampled, buffers[op.out], shape.tokens
-                    )
-                case Project() if rows := shape.rows(op.source.rows):
-                    yield from self._products[op].launches(rows)
-                case Attend():
-                    yield from self._attention.launches(op, shape)
-                case Gather() if shape.outputs:
-                    arguments = buffers[op.source], places["outputs"], buffers[op.out], op.out.width
-                    yield self.device.kernel(ROWS, "gather", (shape.outputs,), 256, *arguments)
-                case Sample() if shape.outputs and self._sampler:
-                    yield self._sampler.launch(shape.outputs)
+        match op:
+            case Embed():
+                sampled = self._sampler.tokens if self._sampler else None
+                yield self._packed[op.table].embed(places["tokens"], sampled, buffers[op.out], shape.tokens)
+            case Project() if rows := shape.rows(op.source.rows):
+                yield from self._products[op].launches(rows)
+            case Attend():
+                yield from self._attention.launches(op, shape)
+            case Gather() if shape.outputs:
+                arguments = buffers[op.source], places["outputs"], buffers[op.out], op.out.width
+                yield self.device.kernel(ROWS, "gather", (shape.outputs,), 256, *arguments)
+            case Sample() if shape.outputs and self._sampler:
+                yield self._sampler.launch(shape.outputs)
 
     def close(self) -> None:
         device = self.device
@@ -123,5 +127,5 @@ class CudaBackend(DevicePages):
         if not self._sampler:
             shape = Schedule.decode_shape(shape.tokens, has_outputs=False)
         if (shape, self.modes) not in self._graphs:
-            self._graphs[shape, self.modes] = self.device.capture(list(self.launches(shape)))
+            self._graphs[shape, self.modes] = self.device.capture(self.launches(shape, self._program.ops))
         return self._graphs[shape, self.modes]

@@ -27,6 +27,7 @@ from shardline.kernels.cuda.device import (
     by_value,
 )
 
+_NOT_READY = 600  # cudaErrorNotReady
 _ONE_AND_ZERO = np.array([1, 0], np.float32)
 
 
@@ -38,7 +39,8 @@ class _Transfer:
     pinned: Bytes
 
     def ready(self) -> bool:
-        return bool(self.event.done)
+        """After a fault too, so that `result` gets to raise it."""
+        return bool(runtime.eventQuery(self.event.ptr) != _NOT_READY)
 
     def result(self) -> Bytes:
         self.event.synchronize()

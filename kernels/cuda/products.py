@@ -31,11 +31,12 @@ from shardline.kernels.cuda.weights import (
     staged_bytes,
 )
 from shardline.kernels.program import Buffer, Project
+from shardline.kernels.weights import Layout
 
 ROWS = Module("rows.cu")
 _RESIDENT_ROWS = 4
 _BLOCK_ROWS = 64
-_STATIC_SHARED = 1024  # more than the kernel's own variables take
+STATIC_SHARED = 1024  # more than the kernel's own variables take
 _SOURCE = layout_of(
     values="u8", norm="u8", operand="u8", factors="u8", rows="i4", columns="i4", epsilon="f4", padded="i4"
 )
@@ -77,7 +78,7 @@ def _panel_height(op: Project, tuning: Tuning) -> int:
 
 
 @dataclass(frozen=True)
-class _Block:
+class Block:
     """The shape of a block of product.cu."""
 
     resident: bool
@@ -97,6 +98,20 @@ class _Block:
         else:
             operand = self.stages * tokens * (self.depth_warps * 128 + 16)
         return max(self.warps * self.stages * slot_bytes + operand, self.warps * tokens * 36 * 4)
+
+
+def product_module(first: Layout, second: Layout, gated: bool, bfloat: bool, block: Block) -> Module:
+    return Module.of(
+        "product.cu",
+        LAYOUT_A=layout_type(first),
+        LAYOUT_B=layout_type(second),
+        MIXED=first != second,
+        GATED=gated,
+        BFLOAT_OPERANDS=bfloat,
+        RESIDENT=block.resident,
+        TOKEN_TILES=block.token_tiles,
+        STAGES=block.stages,
+    )
 
 
 class Product:
@@ -154,17 +169,7 @@ class Product:
         layers = ceil_div(rows, 8 * block.token_tiles)
         most = 1 if block.resident else self._steps // (block.depth_warps * block.stages)
         splits = max(1, min(scratch.blocks // (starts[-1] * layers), most))
-        module = Module.of(
-            "product.cu",
-            LAYOUT_A=layout_type(layouts[0]),
-            LAYOUT_B=layout_type(layouts[-1]),
-            MIXED=len(layouts) > 1,
-            GATED=gated,
-            BFLOAT_OPERANDS=self._bfloat,
-            RESIDENT=block.resident,
-            TOKEN_TILES=block.token_tiles,
-            STAGES=block.stages,
-        )
+        module = product_module(layouts[0], layouts[-1], gated, self._bfloat, block)
         split = struct(_SPLIT, scratch.sums, scratch.counters, block.depth_warps.bit_length() - 1)
         launch = self._device.kernel(
             *(module, "product", (starts[-1], splits, layers), 32 * block.warps),
@@ -173,12 +178,12 @@ class Product:
         )
         return launch, block.resident
 
-    def _block(self, rows: int, pairs: int, slot_bytes: int) -> _Block:
-        room = self._device.shared_limit - _STATIC_SHARED
+    def _block(self, rows: int, pairs: int, slot_bytes: int) -> Block:
+        room = self._device.shared_limit - STATIC_SHARED
         blocks = self._blocks(rows, pairs, slot_bytes)
         return next(block for block in blocks if block.shared_bytes(slot_bytes, rows, self._steps) <= room)
 
-    def _blocks(self, rows: int, pairs: int, slot_bytes: int) -> Iterator[_Block]:
+    def _blocks(self, rows: int, pairs: int, slot_bytes: int) -> Iterator[Block]:
         """Block shapes, best first. The last fits any supported GPU."""
         tuning = self._tuning
         token_tiles = 1 << (ceil_div(min(rows, _BLOCK_ROWS), 8) - 1).bit_length()
@@ -186,18 +191,20 @@ class Product:
         few = rows <= _RESIDENT_ROWS and self._op.source != self._op.out
         for resident in [True] * few + [False]:
             warps = tuning.resident_warps if resident else tuning.streamed_warps
+            if pairs > self._device.multiprocessors:  # two blocks must fit on one, or they would run in waves
+                warps = min(warps, 8)
             while warps > 4 and warps * tuning.stages * slot_bytes > tuning.ring_bytes:
                 warps //= 2
             # Warps share the depth only as far as it takes to fill the GPU, as they then share no operands.
             most = min(warps if resident else min(4, 16 // token_tiles), self._steps)
             depth = 1
-            while 2 * depth <= most and pairs * depth < warps * self._scratch.blocks * (1 + resident):
+            while 2 * depth <= most and pairs * depth < warps * self._scratch.blocks:
                 depth *= 2
             for stages in range(tuning.stages, 1, -1):
-                yield _Block(resident, token_tiles, warps, depth, stages)
+                yield Block(resident, token_tiles, warps, depth, stages)
             if resident and warps > 8:
-                yield _Block(True, 1, 8, min(depth, 8), tuning.stages)
-        yield _Block(False, token_tiles, 4, 1, 2)
+                yield Block(True, 1, 8, min(depth, 8), tuning.stages)
+        yield Block(False, token_tiles, 4, 1, 2)
 
     def _with_cublas(self, rows: int) -> Iterator[Launch]:
         height = _panel_height(self._op, self._tuning)

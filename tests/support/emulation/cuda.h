@@ -71,6 +71,8 @@ float rintf(float), ceilf(float), sqrtf(float), exp2f(float), logf(float), powf(
 }
 inline int min(int a, int b) { return a < b ? a : b; }
 inline int max(int a, int b) { return a > b ? a : b; }
+template <class A, class B> void min(A, B) = delete;  // CUDA would compare mixed signs as unsigned
+template <class A, class B> void max(A, B) = delete;
 inline float rsqrtf(float x) { return 1 / sqrtf(x); }
 #define __expf __builtin_expf
 #define __sinf __builtin_sinf

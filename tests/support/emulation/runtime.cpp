@@ -171,7 +171,7 @@ u16 round_to_half(double value) {
   u16 sign = bits_as<u64>(value) >> 48 & 0x8000;
   double size = __builtin_fabs(value);
   if (!(size < 65520)) return size != size ? 0x7fff : sign | 0x7c00;
-  u64 exponent = max(bits_as<u64>(size) >> 52, 1023 - 14);
+  u64 exponent = max(int(bits_as<u64>(size) >> 52), 1023 - 14);
   return sign | (((exponent - (1023 - 14)) << 10) + (u16)bits_as<u64>(size + bits_as<double>((exponent + 42) << 52)));
 }
 
