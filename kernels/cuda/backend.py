@@ -6,6 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 
+from shardline.config.errors import SetupError
 from shardline.kernels.backend import Pending, Progress
 from shardline.kernels.batch import Batch, Floats, Limits, Samples
 from shardline.kernels.cuda.attention import Attention
