@@ -31,7 +31,7 @@ class Driver:
         if address != "auto":
             if "://" in address or not host or not port.isdecimal() or int(port) > 65535:
                 raise SetupError(f"--ray-address: write `auto`, or the Ray head's HOST:PORT, not {address!r}")
-            if not await answers(host.strip("[]"), int(port), 5):  # Ray would try for minutes
+            if not await answers(host.strip("[]"), int(port), 5):
                 raise SetupError(f"--ray-address: no Ray head answers at {address}")
         joining = asyncio.create_task(asyncio.to_thread(self._init, address))
         try:

@@ -86,6 +86,8 @@ class StateFile:
         try:
             folder.mkdir(mode=0o700, parents=True, exist_ok=True)
             self._folder = os.open(folder, os.O_RDONLY)
+        except FileExistsError:
+            raise SetupError(f"--state-dir: {folder} is not a folder") from None
         except OSError as error:
             raise SetupError(f"--state-dir: {folder}: {error.strerror}") from None
         try:

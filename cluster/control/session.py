@@ -52,6 +52,9 @@ async def open_cluster(address: str | None = None, state_dir: Path | None = None
         if embedded:
             stack.callback(embedded.stop)
             os.environ.update(embedded.environment)
+        else:  # by default, Ray dials a port that is not its head's for several minutes
+            os.environ.setdefault("RAY_NUM_REDIS_GET_RETRIES", "1")
+            os.environ.setdefault("RAY_py_gcs_connect_timeout_s", "5")
         session = Session(embedded or address or "", state_dir and state_dir.expanduser().resolve())
         try:
             if address:
