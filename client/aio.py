@@ -168,5 +168,6 @@ class AsyncSession(SessionCopy):
         self._agree(await self._client._call(lambda to: to.inference.GetSession, request), self._client)
 
     async def reset(self) -> None:
-        await self._client._call(lambda to: to.inference.ResetSession, build(pb.SessionName, name=self.name))
+        request = build(pb.SessionName, name=self.name, writer=self._writer)
+        await self._client._call(lambda to: to.inference.ResetSession, request)
         self._agree(pb.SessionState(), self._client)

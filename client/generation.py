@@ -1,5 +1,6 @@
 """One generation as its client sees it: what has arrived, and what to send to continue. No I/O."""
 
+import secrets
 from dataclasses import dataclass, field, replace
 
 from shardline.client import shardline_pb2 as pb
@@ -15,6 +16,7 @@ class SessionCopy:
     name: str
     state: pb.SessionState = field(default_factory=pb.SessionState)
     holder: str | None = None  # the address of the gateway that last agreed with it; None before any has
+    _writer: str = field(default_factory=lambda: secrets.token_hex(8), repr=False)
 
     @property
     def token_ids(self) -> list[int]:
@@ -51,6 +53,7 @@ class Generation:
                 name=session.name,
                 expected_length=len(session.state.token_ids),
                 restore=session.state if self._restore else None,
+                writer=session._writer,
             )
             self._request.session.CopyFrom(turn)
         return self._request

@@ -120,20 +120,24 @@ class ToolCall(_message.Message):
     def __init__(self, index: _Optional[int] = ..., id: _Optional[str] = ..., name: _Optional[str] = ..., arguments: _Optional[str] = ...) -> None: ...
 
 class Turn(_message.Message):
-    __slots__ = ("name", "expected_length", "restore")
+    __slots__ = ("name", "expected_length", "restore", "writer")
     NAME_FIELD_NUMBER: _ClassVar[int]
     EXPECTED_LENGTH_FIELD_NUMBER: _ClassVar[int]
     RESTORE_FIELD_NUMBER: _ClassVar[int]
+    WRITER_FIELD_NUMBER: _ClassVar[int]
     name: str
     expected_length: int
     restore: SessionState
-    def __init__(self, name: _Optional[str] = ..., expected_length: _Optional[int] = ..., restore: _Optional[_Union[SessionState, _Mapping]] = ...) -> None: ...
+    writer: str
+    def __init__(self, name: _Optional[str] = ..., expected_length: _Optional[int] = ..., restore: _Optional[_Union[SessionState, _Mapping]] = ..., writer: _Optional[str] = ...) -> None: ...
 
 class SessionName(_message.Message):
-    __slots__ = ("name",)
+    __slots__ = ("name", "writer")
     NAME_FIELD_NUMBER: _ClassVar[int]
+    WRITER_FIELD_NUMBER: _ClassVar[int]
     name: str
-    def __init__(self, name: _Optional[str] = ...) -> None: ...
+    writer: str
+    def __init__(self, name: _Optional[str] = ..., writer: _Optional[str] = ...) -> None: ...
 
 class SessionState(_message.Message):
     __slots__ = ("origin", "token_ids")

@@ -174,5 +174,6 @@ class Session(SessionCopy):
 
     def reset(self) -> None:
         """Forget every token."""
-        self._client._call(lambda to: to.inference.ResetSession, build(pb.SessionName, name=self.name))
+        request = build(pb.SessionName, name=self.name, writer=self._writer)
+        self._client._call(lambda to: to.inference.ResetSession, request)
         self._agree(pb.SessionState(), self._client)

@@ -107,7 +107,7 @@ class Inference(rpc.InferenceServicer):
     @_guarded
     async def ResetSession(self, message: pb.SessionName, context: Context, tenant: bytes) -> Message:
         # An empty session, not none: another client would take that for a loss, and restore it.
-        self.service.sessions.put(tenant, message.name, pb.SessionState())
+        self.service.sessions.put(tenant, message.name, pb.SessionState(), message.writer)
         return pb.Empty()
 
 

@@ -99,7 +99,7 @@ class Service:
                 run = Run(job, self.tallies[name], self.load, arrived, request.resume)
                 self.tallies[name].resumed += request.resume is not None
                 if request.turn and session:
-                    self._commit_when_finished(run, request.tenant, request.turn.name, session)
+                    self._commit_when_finished(run, request.tenant, request.turn, session)
                 run.start(self.cluster, request.deadline)
                 yield run
         except Exception as error:
@@ -174,14 +174,14 @@ class Service:
             raise FieldError("session", problem, Fault.FAILED_PRECONDITION)
         return tuple(session.state.token_ids)
 
-    def _commit_when_finished(self, run: Run, tenant: bytes, name: str, began: Session) -> None:
+    def _commit_when_finished(self, run: Run, tenant: bytes, turn: pb.Turn, began: Session) -> None:
         job = run.job
 
         def commit() -> None:
             state = pb.SessionState(
                 origin=job.model.origin, token_ids=[*job.prompts[0], *job.choices[0].tokens]
             )
-            self.sessions.commit(tenant, name, began, state)
+            self.sessions.commit(tenant, turn, began, state)
 
         run.on_finish = commit
 

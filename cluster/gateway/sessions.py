@@ -15,7 +15,14 @@ class Session:
     """One state of a session. A turn replaces it whole, so one that began earlier cannot commit."""
 
     state: pb.SessionState
+    writer: str  # the id of the client that made it, if it gave one
     used: float = field(default_factory=time.monotonic)
+
+    def gives_way_to(self, turn: pb.Turn) -> bool:
+        """Whether the turn's copy loses nothing of another client's. An empty session may be a reset."""
+        held, restored = self.state.token_ids[:], turn.restore.token_ids
+        contained = restored[: len(held)] == held if held else not restored
+        return contained or self.writer == turn.writer != ""
 
 
 class Sessions:
@@ -29,10 +36,12 @@ class Sessions:
             raise FieldError("session", f"{quote(name)} is unknown here, or has expired", Fault.NOT_FOUND)
         return session
 
-    def put(self, tenant: bytes, name: str, state: pb.SessionState) -> Session:
+    def put(self, tenant: bytes, name: str, state: pb.SessionState, writer: str) -> Session:
         _check(name)
+        if len(writer) > limits.NAME_CHARACTERS:
+            raise FieldError("session.writer", f"may have at most {limits.NAME_CHARACTERS} characters")
         sessions = self._by_tenant[tenant]
-        session = sessions[name] = Session(pb.SessionState())
+        session = sessions[name] = Session(pb.SessionState(), writer)
         session.state.CopyFrom(state)  # or it would keep the whole request that it is part of alive
         sessions.move_to_end(name)
         if len(sessions) > self._limit:
@@ -41,10 +50,14 @@ class Sessions:
 
     def begin(self, tenant: bytes, turn: pb.Turn) -> Session:
         """The state that a turn starts from."""
+        held = self._find(tenant, turn.name)
         if turn.HasField("restore"):
-            session = self.put(tenant, turn.name, turn.restore)
+            if held and not held.gives_way_to(turn):
+                problem = f"{quote(turn.name)} was changed by another client; refresh or reset it"
+                raise FieldError("session", problem, Fault.FAILED_PRECONDITION)
+            session = self.put(tenant, turn.name, turn.restore, turn.writer)
         elif turn.expected_length == 0:
-            session = self._find(tenant, turn.name) or self.put(tenant, turn.name, pb.SessionState())
+            session = held or self.put(tenant, turn.name, pb.SessionState(), turn.writer)
         else:
             session = self.get(tenant, turn.name)
         if (length := len(session.state.token_ids)) != turn.expected_length:
@@ -52,11 +65,13 @@ class Sessions:
             raise FieldError("session", f"{problem}; refresh or reset it", Fault.FAILED_PRECONDITION)
         return session
 
-    def commit(self, tenant: bytes, name: str, began: Session, state: pb.SessionState) -> None:
-        if self._find(tenant, name) not in (began, None):
-            problem = f"{quote(name)} was changed by another turn or a reset, so this turn did not join it"
+    def commit(self, tenant: bytes, turn: pb.Turn, began: Session, state: pb.SessionState) -> None:
+        if self._find(tenant, turn.name) not in (began, None):
+            problem = (
+                f"{quote(turn.name)} was changed by another turn or a reset, so this one did not join it"
+            )
             raise FieldError("session", problem, Fault.FAILED_PRECONDITION)
-        self.put(tenant, name, state)
+        self.put(tenant, turn.name, state, turn.writer)
 
     def expire(self) -> None:
         oldest = time.monotonic() - self._idle_seconds

@@ -140,6 +140,39 @@ def test_a_session_moves_between_gateways_in_mid_turn_and_back(own):
     assert session.token_ids == [5, 9, 2, 6, 9, 2, 7, 9, 2]
 
 
+@pytest.mark.parametrize("resets", [False, True])
+@pytest.mark.parametrize("mishap", ["failover", "abandoned turn"])
+def test_a_restore_does_not_undo_another_client(own, mishap, resets):
+    first, second = own(), own()
+    with sdk.Client([first.address, second.address]) as client:
+        mine = client.session("notes")
+        mine.generate([5])
+        if mishap == "failover":
+            first.cluster.hold_at, first.cluster.error = 1, RequestError(Fault.UNAVAILABLE, "broken")
+        else:
+            with mine.stream([4]) as stream:
+                next(stream)
+                wait_until(lambda: first.cluster.streams[-1].closed)
+        theirs = (second if mishap == "failover" else first).client().session("notes")
+        theirs.reset() if resets else theirs.generate([6])
+        with pytest.raises(sdk.FailedPreconditionError, match="changed by another client"):
+            mine.generate([7])
+        mine.refresh()
+    assert mine.token_ids == theirs.token_ids
+
+
+def test_a_restore_replaces_this_clients_own_old_reset(own):
+    gateways = own(), own()
+    with sdk.Client([served.address for served in gateways]) as client:
+        session = client.session("notes")
+        session.reset()
+        for broken, working in (gateways, gateways[::-1]):
+            broken.cluster.hold_at, working.cluster.hold_at = 1, None
+            broken.cluster.error = RequestError(Fault.UNAVAILABLE, "broken")
+            session.generate([5])
+    assert session.token_ids == [5, 9, 2, 5, 9, 2]
+
+
 def test_a_session_keeps_its_revision_then_is_carried_over_or_told(own, tmp_path):
     served = own()
     session, (first,) = served.client().session("notes"), served.cluster.served
