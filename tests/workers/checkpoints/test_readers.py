@@ -117,6 +117,19 @@ def test_the_pin_follows_content_not_place(tmp_path):
             opened(write_model(tmp_path / "there", **changes), pin)
 
 
+@pytest.mark.parametrize("place", ["folder", "header", "override"])
+def test_a_new_template_is_a_new_pin_and_the_old_pin_still_opens(tmp_path, place):
+    def source(template):
+        if place == "header":
+            return ModelSource(str(write_apr(tmp_path / "m.apr", LLAMA, TENSORS, chat_template=template)))
+        text = str(write_model(tmp_path / "text", chat_template=template))
+        return ModelSource(text) if place == "folder" else ModelSource(str(write_model(tmp_path / "m")), text)
+
+    old = open_checkpoint(source("one")).source
+    assert open_checkpoint(source("two")).source.pin != old.pin
+    assert open_checkpoint(old).source == old
+
+
 def test_the_pinned_source_works_from_any_directory(tmp_path, monkeypatch):
     write_model(tmp_path / "org" / "model")
     monkeypatch.chdir(tmp_path)
