@@ -113,6 +113,12 @@ def _config(metadata: Fields, tensors: Tensors) -> Fields:
     )
     layers = sum(name.endswith(".input_layernorm.weight") for name in tensors)
     qwen = family.startswith("qwen")
+    like_llama_2 = size(EMBEDDING) <= 32_768 and metadata.count("max_position_embeddings", 1) <= 4096
+    if "rope_theta" not in metadata and not (qwen or like_llama_2):
+        raise metadata.refuse(
+            "rope_theta is missing, and models with this vocabulary or context have no usual value; "
+            "convert the model again with its config.json"
+        )
     config: dict[str, Any] = dict(metadata.values) | {
         "model_type": family,
         "head_dim": head_size,

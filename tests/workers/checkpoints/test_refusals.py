@@ -238,3 +238,12 @@ def test_any_value_in_a_config_is_refused_cleanly_or_loads(tmp_path, name):
             (tmp_path / name).write_text(json.dumps(original | {key: value}))
             outcomes.add(load_or_refuse(model))
     assert True in outcomes
+
+
+@pytest.mark.parametrize("larger", [{"max_position_embeddings": 8192}, {"vocab_size": 49152}])
+def test_an_apr_model_unlike_llama_2_must_state_its_rope_theta(tmp_path, larger):
+    config = LLAMA | larger
+    refused(
+        write_apr(tmp_path / "m.apr", config, random_tensors(config), rope_theta=None),
+        "rope_theta is missing",
+    )
