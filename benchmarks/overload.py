@@ -27,6 +27,7 @@ class Traffic:
     def __init__(self, client: AsyncClient) -> None:
         self.client, self.random = client, random.Random(0)
         self.outcomes: Counter[str] = Counter()
+        self.errors: Counter[str] = Counter()
         self.refusals: list[float] = []
 
     async def request(self, cancel_after: float | None = None) -> None:
@@ -40,8 +41,9 @@ class Traffic:
         except ResourceExhaustedError:
             self.outcomes["refused"] += 1
             self.refusals.append(time.monotonic() - started)
-        except ShardlineError:
+        except ShardlineError as error:
             self.outcomes["failed"] += 1
+            self.errors[f"{type(error).__name__}: {error}"] += 1
 
     async def capacity(self, requests: int) -> float:
         """Requests a second, with the batch kept full."""
@@ -83,6 +85,7 @@ async def measure(server: Server, seconds: float, factor: float) -> dict[str, An
     return {
         "capacity_per_second": round(capacity, 2),
         **{key: traffic.outcomes[key] for key in ("finished", "cancelled", "refused", "failed")},
+        "errors": dict(traffic.errors.most_common(3)),
         "refusal_ms_p50_p99": None if quantiles is None else quantiles.round(1).tolist(),
         "resident_mib": memory,
         "pages_held_after": sum(replica["pages_held"] for replica in replicas),
