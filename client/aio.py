@@ -86,7 +86,7 @@ class AsyncClient(Connection):
 
     async def plan(self, content: str | bytes, *, name: str = "rollout") -> dict[str, Any]:
         request = build(pb.RolloutFile, name=name, content=content)
-        return json.loads((await self._call(lambda to: to.admin.Plan, request)).json)
+        return json.loads((await self._call(lambda to: to.admin.Plan, request, admin=True)).json)
 
     async def apply(
         self, content: str | bytes, *, name: str = "rollout", progress: Progress = None
@@ -99,8 +99,10 @@ class AsyncClient(Connection):
     async def delete(self, name: str, *, progress: Progress = None) -> Change:
         return await self._change("Delete", build(pb.DeleteRequest, name=name), progress)
 
-    async def _call(self, method: Method, request: Any = None, timeout: float | None = None) -> Any:
-        attempts = Attempts(self, timeout)
+    async def _call(
+        self, method: Method, request: Any = None, timeout: float | None = None, admin: bool = False
+    ) -> Any:
+        attempts = Attempts(self, timeout, admin)
         while True:
             try:
                 return await attempts.start(method(attempts.endpoint), request or pb.Empty())

@@ -109,9 +109,10 @@ def _bearer(name: str, key: str | None) -> tuple[tuple[str, str], ...]:
 class Attempts:
     """One call's deadline and retries."""
 
-    def __init__(self, connection: Connection, timeout: float | None) -> None:
+    def __init__(self, connection: Connection, timeout: float | None, admin: bool = False) -> None:
         timeout = connection._timeout if timeout is None else timeout
         self._connection = connection
+        self._metadata = connection._admin_metadata if admin else connection._metadata
         self._deadline = None if timeout is None else time.monotonic() + timeout
         self._index = connection._current
         self.failures = 0  # since the call last made progress
@@ -125,7 +126,7 @@ class Attempts:
         return None if self._deadline is None else self._deadline - time.monotonic()
 
     def start(self, method: Any, request: Any) -> Any:
-        return method(request, timeout=self.remaining, metadata=self._connection._metadata)
+        return method(request, timeout=self.remaining, metadata=self._metadata)
 
     def pause_after(self, error: ShardlineError) -> float:
         """Move to the next gateway and say how long to wait first, or raise if trying again cannot help."""

@@ -91,7 +91,7 @@ class Client(Connection):
     def plan(self, content: str | bytes, *, name: str = "rollout") -> dict[str, Any]:
         """Check a rollout file's content, and change nothing. `name` is the file's, for messages."""
         request = build(pb.RolloutFile, name=name, content=content)
-        return json.loads(self._call(lambda to: to.admin.Plan, request).json)
+        return json.loads(self._call(lambda to: to.admin.Plan, request, admin=True).json)
 
     def apply(self, content: str | bytes, *, name: str = "rollout", progress: Progress = None) -> Change:
         """Apply a rollout file's content and wait for the outcome. `progress` gets each line before it."""
@@ -103,8 +103,10 @@ class Client(Connection):
     def delete(self, name: str, *, progress: Progress = None) -> Change:
         return self._change("Delete", build(pb.DeleteRequest, name=name), progress)
 
-    def _call(self, method: Method, request: Any = None, timeout: float | None = None) -> Any:
-        attempts = Attempts(self, timeout)
+    def _call(
+        self, method: Method, request: Any = None, timeout: float | None = None, admin: bool = False
+    ) -> Any:
+        attempts = Attempts(self, timeout, admin)
         while True:
             try:
                 return attempts.start(method(attempts.endpoint), request or pb.Empty())

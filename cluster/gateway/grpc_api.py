@@ -17,7 +17,8 @@ from shardline.cluster.gateway import limits
 from shardline.cluster.gateway.fields import FieldError, Fields
 from shardline.cluster.gateway.job import Request
 from shardline.cluster.gateway.service import Service, as_request_error, new_request_id
-from shardline.cluster.tokens import Change, RolloutFile
+from shardline.cluster.tokens import Change, Fault, RequestError, RolloutFile
+from shardline.config.errors import SetupError
 
 Context = Any  # grpc.aio.ServicerContext
 _MOST = {"messages": limits.MESSAGES, "tool_calls": limits.TOOLS, "logit_bias": limits.TOKEN_LIST}
@@ -121,7 +122,12 @@ class Admin(rpc.AdminServicer):
 
     @_guarded
     async def Plan(self, message: pb.RolloutFile, context: Context, tenant: bytes) -> Message:
-        plan = await self.service.cluster.plan(RolloutFile(message.name, message.content))
+        try:
+            plan = await self.service.cluster.plan(RolloutFile(message.name, message.content))
+        except (SetupError, RequestError) as error:
+            if as_request_error(error).fault is not Fault.UNAVAILABLE:
+                self._require_admin_for_reason(context)
+            raise
         return pb.Report(json=json.dumps(plan))
 
     @_guarded
@@ -139,6 +145,14 @@ class Admin(rpc.AdminServicer):
     async def Delete(self, message: pb.DeleteRequest, context: Context, tenant: bytes) -> None:
         self.service.keys.require_admin(_authorization(context))
         await _report(self.service.cluster.delete(message.name), context)
+
+    def _require_admin_for_reason(self, context: Context) -> None:
+        """Why a model does not open tells which paths this machine has, and can quote their files."""
+        try:
+            self.service.keys.require_admin(_authorization(context))
+        except RequestError:
+            problem = "this rollout would be refused; only the admin key (SHARDLINE_ADMIN_KEY) is told why"
+            raise RequestError(Fault.PERMISSION_DENIED, problem) from None
 
 
 async def _report(changes: AsyncIterator[Change], context: Context) -> None:

@@ -106,6 +106,22 @@ def test_changes_need_the_admin_key(serve, settings, keys, allowed):
     assert len(served.cluster.changes) == 3 * allowed
 
 
+def test_only_an_admin_is_told_why_a_plan_failed(serve):
+    served = serve(**KEYS, http_port=None)
+    user = served.client(api_key="key-one")
+    assert user.plan("x")["content"] == "x"
+
+    async def fail(file):
+        raise SetupError("/srv/private: no such file or folder")
+
+    served.cluster.plan = fail
+    with pytest.raises(sdk.PermissionDeniedError) as refusal:
+        user.plan("x")
+    assert "private" not in str(refusal.value)
+    with pytest.raises(sdk.InvalidArgumentError, match="/srv/private"):
+        served.client(api_key="key-one", admin_key="key-admin").plan("x")
+
+
 def test_prefixes_are_scoped_by_key_and_salt(serve):
     served = serve(**KEYS)
     for key, salt in [
