@@ -80,6 +80,8 @@ def _wire_fields(name: str, value: Any) -> dict[str, Any]:
             return {name: [value]}
         case "logprobs" | "prompt_logprobs" if isinstance(value, bool):
             return {name: 0} if value else {}
+        case "seed" if 2**63 <= value < 2**64:  # as a reply reports a negative one
+            return {name: value - 2**64}
         case "logit_bias":
             return {name: {int(k) if isinstance(k, str) else k: bias for k, bias in value.items()}}
         case "dry_sequence_breakers":

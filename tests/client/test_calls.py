@@ -133,3 +133,8 @@ def test_the_generated_code_matches_the_proto(tmp_path):
         for field in [*message.field, *(field for nested in message.nested_type for field in nested.field)]:
             field.ClearField("json_name")
     assert compiled == descriptor_pb2.FileDescriptorProto.FromString(shardline_pb2.DESCRIPTOR.serialized_pb)
+
+
+def test_a_reported_seed_can_be_sent_back(served):
+    seed = served.sdk.generate("Hi", seed=-1, max_tokens=1).seed
+    assert served.sdk.generate("Hi", seed=seed, max_tokens=1).seed == seed
