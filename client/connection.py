@@ -20,6 +20,7 @@ from shardline.client.errors import (
 
 Tls = bool | str | os.PathLike[str] | bytes
 
+_LONGEST_TIMEOUT = 1e7  # seconds; gRPC takes a deadline that overflows for one that has passed
 _CHANNEL_OPTIONS = (
     ("grpc.max_receive_message_length", -1),
     ("grpc.enable_http_proxy", 0),
@@ -75,7 +76,7 @@ class Connection:
         if tls:
             roots = None if tls is True else tls if isinstance(tls, bytes) else Path(tls).read_bytes()
             self._credentials = grpc.ssl_channel_credentials(roots)
-        self._timeout = timeout
+        self._timeout = timeout and min(timeout, _LONGEST_TIMEOUT)
         self._max_retries = max_retries
         self._endpoints: dict[int, Endpoint] = {}
         self._current = 0
@@ -110,7 +111,7 @@ class Attempts:
     """One call's deadline and retries."""
 
     def __init__(self, connection: Connection, timeout: float | None, admin: bool = False) -> None:
-        timeout = connection._timeout if timeout is None else timeout
+        timeout = connection._timeout if timeout is None else min(timeout, _LONGEST_TIMEOUT)
         self._connection = connection
         self._metadata = connection._admin_metadata if admin else connection._metadata
         self._deadline = None if timeout is None else time.monotonic() + timeout

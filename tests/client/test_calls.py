@@ -138,3 +138,9 @@ def test_the_generated_code_matches_the_proto(tmp_path):
 def test_a_reported_seed_can_be_sent_back(served):
     seed = served.sdk.generate("Hi", seed=-1, max_tokens=1).seed
     assert served.sdk.generate("Hi", seed=seed, max_tokens=1).seed == seed
+
+
+@pytest.mark.parametrize("timeout", [1e12, float("inf")])
+def test_a_very_long_timeout_has_not_passed(served, timeout):
+    assert served.sdk.generate("Hi", max_tokens=1, timeout=timeout).token_ids
+    assert served.client(timeout=timeout).models()
