@@ -12,6 +12,7 @@ from shardline.client.errors import InvalidArgumentError
 Prompt = str | Sequence[int]
 Progress = Callable[[str], object] | None
 M = TypeVar("M", bound=Message)
+_UNREAD = ("annotations", "refusal")  # members of OpenAI's reply messages that no template sees
 
 
 class ChatOptions(TypedDict, total=False):
@@ -100,7 +101,7 @@ def _json(value: Any) -> str:
 
 
 def _message(message: Mapping[str, Any]) -> pb.Message:
-    fields = {name: value for name, value in message.items() if value is not None}
+    fields = {name: value for name, value in message.items() if value is not None and name not in _UNREAD}
     if isinstance(parts := fields.get("content"), list):
         if any(part["type"] != "text" for part in parts):
             raise ValueError("only text parts are supported")

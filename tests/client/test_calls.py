@@ -144,3 +144,9 @@ def test_a_reported_seed_can_be_sent_back(served):
 def test_a_very_long_timeout_has_not_passed(served, timeout):
     assert served.sdk.generate("Hi", max_tokens=1, timeout=timeout).token_ids
     assert served.client(timeout=timeout).models()
+
+
+def test_a_reply_message_from_openai_serves_as_history(served):
+    plain = {"role": "assistant", "content": "Hello"}
+    dumped = plain | {"annotations": [], "refusal": None, "audio": None, "tool_calls": None}
+    assert served.sdk.tokenize(messages=[dumped]) == served.sdk.tokenize(messages=[plain])
