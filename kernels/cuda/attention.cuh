@@ -120,8 +120,7 @@ template <int HALVES> struct Softmax {
   // unrolled loop's loads first, and runs out of registers.
   template <class Read> DEVICE void multiply_keys(Sums (&scores)[HALVES][2], int scheme, Read quad) const {
     int offset = MODES != DIRECT_MODES && scheme == TURBO3 ? HEAD_SIZE / 4 : 0;
-    constexpr int UNROLLED = MODES == DIRECT_MODES && BLOCKS % 2 == 0 ? 2 : 1;
-    _Pragma("unroll UNROLLED") for (int part = 0; part < BLOCKS; part++)
+    _Pragma("unroll 1") for (int part = 0; part < BLOCKS; part++)
       UNROLL for (int step = 0; step < 2; step++)
         UNROLL for (int block = 0; block < 2; block++) {
           Quad keys = quad(2 * part + step, block);

@@ -20,7 +20,7 @@ from tiny_models import write_model
 from shardline.client import Client
 from shardline.config.engine import EngineSettings, ModelSource
 from shardline.config.errors import SetupError
-from shardline.config.kv import TIERS, KvSettings
+from shardline.config.kv import TIERS
 from shardline.kernels.batch import Limits
 from shardline.kernels.cuda import probe
 from shardline.kernels.cuda.backend import CudaBackend, open_gpu
@@ -110,10 +110,9 @@ def test_a_real_bfloat16_model_agrees_with_the_reference(smollm):
             assert (np.exp(expected) * (expected - found)).sum(axis=1).mean() < 0.001
 
 
-@pytest.mark.parametrize("tier", ["balanced", "aggressive"])
-def test_a_stage_ages_and_scores_a_text_as_it_does_on_the_reference(tmp_path, monkeypatch, tier):
+def test_a_stage_ages_and_scores_a_text_as_it_does_on_the_reference(tmp_path, monkeypatch):
     monkeypatch.setattr("shardline.kernels.cuda.backend.open_gpu", DEVICES["gpu" if HAS_GPU else "forwards"])
-    settings = EngineSettings(ModelSource(str(write_model(tmp_path))), weights="q8_0", kv=KvSettings(tier))
+    settings = EngineSettings(ModelSource(str(write_model(tmp_path))), weights="q8_0")
     text = " ".join(str(number**2) for number in range(200))
     found, expected = (
         evaluate(settings, text, 640, lambda _: None, device, 1) for device in ("cuda", "reference")

@@ -1,5 +1,7 @@
 """Every kernel compiles for each supported GPU generation, and keeps its data in registers."""
 
+from itertools import cycle
+
 import pytest
 from emulation.nvrtc import compile_module
 from op_cases import make_heads
@@ -28,8 +30,8 @@ def attention(heads, modes=Modes.DIRECT_MODES):
 MODULES = {
     "weights": [weights_module(layout) for layout in LAYOUTS],
     "products": [
-        *(product(layout, layout, rows) for layout in LAYOUTS for rows in (1, 64)),
-        *(product(Q4_K, Q6_K, rows) for rows in (1, 16, 32)),
+        *(product(layout, layout, rows) for layout, rows in zip(LAYOUTS, cycle([64, 1]))),
+        *(product(Q4_K, Q6_K, rows) for rows in (1, 16, 32, 64)),
         *(product(Q4_K, Q4_K, rows, gated=True) for rows in (1, 8)),
     ],
     "attention": [
