@@ -62,7 +62,7 @@ class Batch:
     """Chunks of several sequences. A chunk is a run of consecutive tokens; a decode is a chunk of one."""
 
     # Token ids. Where one stage both embeds and samples, -1 - i means "what output i of the batch just
-    # before this one sampled", so a batch can be on its way before that result is known.
+    # before this one sampled", so a batch can be on its way before that result is known. A -1 there reads as 0.
     tokens: Ints
     offsets: Ints  # [chunks + 1] into tokens
     positions: Ints  # [chunks]: where each chunk starts in its sequence
@@ -77,7 +77,7 @@ class Batch:
 class Samples:
     """One entry per output. Log-probabilities mean something only as far as they were asked for."""
 
-    tokens: Ints
+    tokens: Ints  # -1 where the model broke down: a logit is NaN, or the largest is not finite
     logprobs: Floats  # [outputs]
     top_ids: Ints  # [outputs, the most that any output asked for], best first
     top_logprobs: Floats

@@ -33,7 +33,9 @@ class ReferenceBackend(HostPages):
         for op in self._program.ops:
             match op:
                 case Embed():
-                    tokens = [token if token >= 0 else self._sampled[-1 - token] for token in batch.tokens]
+                    tokens = [
+                        token if token >= 0 else max(self._sampled[-1 - token], 0) for token in batch.tokens
+                    ]
                     rows[op.out] = self._weights[op.table][tokens]
                 case Project():
                     product = self._project(op, rows[op.source])
@@ -160,6 +162,8 @@ def probabilities(logits: Floats, sampling: Sampling, row: int) -> NDArray[np.fl
 def sample(logits: Floats, sampling: Sampling, keep_logits: bool = False) -> Samples:
     tokens = sampling.forced.copy()
     for row in np.flatnonzero(tokens < 0).tolist():
+        if not np.isfinite(logits[row].max()):
+            continue
         running = probabilities(logits[row], sampling, row).cumsum()
         tokens[row] = np.searchsorted(running, sampling.uniform[row] * running[-1], side="right")
     shifted = logits - logits.max(axis=1, keepdims=True)

@@ -103,6 +103,10 @@ def evaluate(
     tokens = load_tokenizer(checkpoint.source).encode(text)[:context]
     if len(tokens) < _FEWEST_TOKENS:
         raise SetupError(f"--text: {len(tokens)} tokens are too few to score")
+    if max(tokens) >= architecture.vocabulary:
+        raise SetupError(
+            f"tokenizer: it gives id {max(tokens)}, but the model has {architecture.vocabulary} tokens"
+        )
 
     def load(kv: KvSettings) -> Stage:
         layers = (0, architecture.layer_count)

@@ -20,6 +20,7 @@ from shardline.kernels.cpu.isa import LOG2_E, Vectors
 from shardline.kernels.cpu.tiles import Row, Tile
 from shardline.kernels.pages.layout import EARLY_REACH, KEYS, NEAR_PAGES, VALUES, project_rank
 
+NO_WINDOW = 1 << 30
 MAX_SPLITS = 8  # pieces of one decode
 _SPLIT_PAGES = 4  # the fewest pages worth a piece
 _PIECE_ROWS = 96  # queries that share one expansion of a tile
@@ -42,15 +43,16 @@ def plan_runs(batch: Batch) -> list[tuple[int, ...]]:
     return runs
 
 
-def plan_pieces(batch: Batch, group: int) -> tuple[list[tuple[int, ...]], list[int]]:
-    """The pieces, longest first, and where each token's partial results start."""
+def plan_pieces(batch: Batch, group: int, window: int) -> tuple[list[tuple[int, ...]], list[int]]:
+    """The pieces, longest first, and where each token's partial results start. `window` is the widest."""
     pieces, starts, most = [], [0], piece_tokens(group)
     for start, stop, position, page_list in _chunks(batch):
         if stop - start == 1:
             pages = position // PAGE_TOKENS + 1
-            splits = min(MAX_SPLITS, max(1, pages // _SPLIT_PAGES))
+            hidden = max(position - window + 1, 0) // PAGE_TOKENS
+            splits = min(MAX_SPLITS, max(1, (pages - hidden) // _SPLIT_PAGES))
             for i in range(splits):
-                first, last = i * pages // splits, (i + 1) * pages // splits
+                first, last = (hidden + n * (pages - hidden) // splits for n in (i, i + 1))
                 pieces.append((start, 1, position, page_list, first, last, starts[-1] + i))
             starts.append(starts[-1] + splits)
             continue
@@ -157,7 +159,7 @@ class Store(_Geometry):
             with wide:
                 write(F32, parts)
             with narrow:
-                write(I16, [code.to_half(code.max(code.min(part, 65504.0), -65504.0)) for part in parts])
+                write(I16, [code.to_half(code.max(-65504.0, code.min(65504.0, part))) for part in parts])
 
 
 @dataclass(frozen=True)

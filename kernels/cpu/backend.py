@@ -42,9 +42,9 @@ class CpuBackend(HostPages):
                 for matrix, packed in arrays.weights.items()
                 for band in matrix.bands(arrays.panels(matrix).height)
             ]
-            for done, kernel in enumerate(kernels, 1):
+            for kernel in kernels:
                 if not compiled(kernel, self._isa).cache_hits:
-                    progress(f"Compiling CPU kernels for {self._isa.name}, once: {done} of {len(kernels)}")
+                    progress(f"Compiling CPU kernels for {self._isa.name}, once only")
             for band in bands:
                 band.result()
         finally:
@@ -66,7 +66,7 @@ class CpuBackend(HostPages):
         rows = arrays.buffers[self._program.hidden][:count, :width]
         if self._embeds:
             earlier = arrays.sampled["tokens"][np.maximum(-1 - batch.tokens, 0)]
-            arrays.tokens[:count] = np.where(batch.tokens < 0, earlier, batch.tokens)
+            arrays.tokens[:count] = np.where(batch.tokens < 0, np.maximum(earlier, 0), batch.tokens)
         else:
             rows[:] = hidden
         self._describe(batch)
@@ -101,7 +101,7 @@ class CpuBackend(HostPages):
             len(batch.tokens),
             len(batch.outputs),
         )
-        runs, (pieces, starts) = plan_runs(batch), plan_pieces(batch, heads.group)
+        runs, (pieces, starts) = plan_runs(batch), plan_pieces(batch, heads.group, arrays.window)
         arrays.runs[: len(runs)], arrays.pieces[: len(pieces)], arrays.starts[: count + 1] = (
             runs,
             pieces,

@@ -231,11 +231,11 @@ class Code:
             yes, no = (self.convert(each, like(condition.type, element(each.type))) for each in (yes, no))
         return self.wrap(self.builder.select(condition.raw, yes.raw, no.raw))
 
-    def max(self, a: Value, b: Operand) -> Value:
+    def max(self, a: Operand, b: Operand) -> Value:
         """`b` if either is NaN."""
         return self.select(a > b, a, b)
 
-    def min(self, a: Value, b: Operand) -> Value:
+    def min(self, a: Operand, b: Operand) -> Value:
         return self.select(a < b, a, b)
 
     @contextmanager

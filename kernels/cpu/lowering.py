@@ -48,6 +48,9 @@ class Lowering:
             threads,
         )
         heads, results = program.heads, limits.tokens + (attention.MAX_SPLITS - 1) * limits.outputs
+        self.window = max(
+            (op.window or attention.NO_WINDOW for op in program.ops if isinstance(op, Attend)), default=1
+        )
         self.counts = np.zeros(len(Count), np.int64)
         self.tokens, self.outputs = np.zeros(limits.tokens, np.int32), np.zeros(limits.outputs, np.int32)
         self.turns = np.zeros((limits.tokens, 2, heads.size // 2), np.float32)  # cosines, then sines
@@ -186,7 +189,7 @@ class Lowering:
             "pieces": self.pieces,
             "pages": self.page_ids,
             "bases": None if cache.bases is None else np.ascontiguousarray(cache.bases[op.layer]),
-            "window": op.window or 1 << 30,
+            "window": op.window or attention.NO_WINDOW,
             "partials": self._partials,
             "starts": self.starts,
         }

@@ -79,7 +79,10 @@ class Prepare(Kernel):
 
     def _write(self, code: Vectors, record: Pointer, parts: list[Value]) -> None:
         if self.inputs.kind == "int8":
-            scale = reduce(code.max, map(abs, parts)).max() * (1 / 127)
+            # Compared as integers, so that a NaN wins and is passed on in the scale.
+            scale = reduce(code.max, (abs(part).view(code.ints) for part in parts)).max().view(F32) * (
+                1 / 127
+            )
             inverse = 1.0 / code.max(scale, 1e-30)
             # Adding 1.5 * 2^23 rounds to an integer and leaves it in the low bits.
             parts = [code.fma(part, inverse, 1.5 * 2**23).view(code.ints) - 0x4B400000 for part in parts]

@@ -45,14 +45,14 @@ class Choose(Kernel):
             self._adjust(code, given, task, logits, scratch)
             best, temperature = self._largest(code, scratch), given.temperature[task]
             token.value = self._find(code, scratch, best)
-            with code.when(temperature > 0.0):
+            with code.when((temperature > 0.0) & (token.value >= 0)):
                 factor = LOG2_E / code.max(temperature, 1e-30)
                 with self._vectors(code) as at:
                     scratch[at] = code.exp2((scratch.vector(at) - best) * factor)
                 floor = self._floor(code, given, task, scratch)
                 token.value = self._draw(code, scratch, floor, given.uniform[task], token.value)
         given.tokens[task] = token.value
-        with code.when(given.logprobs[task] >= 0):
+        with code.when((given.logprobs[task] >= 0) & (token.value >= 0)):
             self._report(code, given, task, logits, token.value)
 
     @contextmanager
@@ -74,14 +74,14 @@ class Choose(Kernel):
             best.value = code.max(values.vector(at), best.value)
         return best.value.max()
 
-    def _find(self, code: Vectors, values: Pointer, wanted: Value) -> Value:
-        """The lowest id that has this value. A valid id even if the logits are NaN."""
-        found = code.variable(code.splat(self.vocabulary - 1))
+    def _find(self, code: Vectors, values: Pointer, best: Value) -> Value:
+        """The lowest id that has the largest value, or -1 if that is not finite or any value is NaN."""
+        found = code.variable(code.splat(1 << 30))
         with self._vectors(code) as at:
-            found.value = code.min(
-                code.select(values.vector(at).equals(wanted), code.iota() + at, 1 << 30), found.value
-            )
-        return found.value.min().cast("zext", I64)
+            part = values.vector(at)
+            ids = code.select(part.equals(best), code.iota() + at, 1 << 30)
+            found.value = code.min(code.select(part.equals(part), ids, -1), found.value)
+        return code.select(abs(best) < np.inf, found.value.min().cast("sext", I64), -1)
 
     def _adjust(self, code: Vectors, given: Arguments, task: Value, logits: Pointer, out: Pointer) -> None:
         ids, scales, shifts, masks = (
