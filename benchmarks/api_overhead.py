@@ -7,17 +7,13 @@ python benchmarks/api_overhead.py [--json]
 import argparse
 import asyncio
 import json
-import re
 import statistics
-import subprocess
-import sys
-import tempfile
 import time
 import uuid
-from collections.abc import Iterator
-from contextlib import contextmanager
-from pathlib import Path
 from typing import Any
+from urllib.parse import urlsplit
+
+from served import served
 
 from shardline.client import AsyncClient
 
@@ -35,24 +31,6 @@ ROWS: dict[str, dict[str, Any]] = {
     "logprobs": {"logprobs": 5},
     "schema": {"json_schema": {"type": "array", "items": PERSON, "minItems": 200}},  # longer than any reply
 }
-
-
-@contextmanager
-def serving(model: str, weights: str) -> Iterator[tuple[str, int]]:
-    """The gRPC address and the HTTP port."""
-    command = [Path(sys.executable).with_name("shardline"), "serve", model, "--weights", weights]
-    with (
-        tempfile.NamedTemporaryFile() as log,
-        subprocess.Popen([*command, "--grpc-port", "0", "--http-port", "0"], stderr=log) as server,
-    ):
-        try:
-            while not (found := re.search(r"gRPC on (\S+) .*:(\d+)/v1", said := Path(log.name).read_text())):
-                if server.poll() is not None:
-                    sys.exit(said)
-                time.sleep(0.2)
-            yield found[1], int(found[2])
-        finally:
-            server.terminate()
 
 
 async def over_grpc(client: AsyncClient, request: dict[str, Any]) -> int:
@@ -125,8 +103,9 @@ def main() -> None:
     parser.add_argument("--rounds", type=int, default=5)
     parser.add_argument("--json", action="store_true")
     options = parser.parse_args()
-    with serving(options.model, options.weights) as (address, port):
-        figures = asyncio.run(measure(address, port, options.streams, options.tokens, options.rounds))
+    with served(options.model, "--weights", options.weights) as server:
+        port = urlsplit(server.http).port
+        figures = asyncio.run(measure(server.grpc, port, options.streams, options.tokens, options.rounds))
     if options.json:
         print(json.dumps(figures))
         return

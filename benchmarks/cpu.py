@@ -147,9 +147,7 @@ def main() -> None:
     ]
     bandwidth, rows = memory_bandwidth(options.threads), []
     print(f"{options.threads} threads read {bandwidth / 1e9:.1f} GB/s. llama.cpp: {peer.system_info()}\n")
-    print(
-        "| Model | Work | Shardline | llama.cpp | Ratio | Bandwidth | MB: stage, cluster, llama.cpp | Its setting |"
-    )
+    print("| Model | Work | Shardline | llama.cpp | Ratio | Bandwidth | MB: stage, all, peer | Setting |")
     print("|---" * 8 + "|")
     for name in options.models:
         for row in compare(

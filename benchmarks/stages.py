@@ -78,9 +78,7 @@ def split() -> None:
         for server in one, two:
             found = stages(server.grpc)
             weights, peak = (sum(s["weight_bytes"] for s in found), sum(peak_memory(s["pid"]) for s in found))
-            print(
-                f"{len(found)} stage(s) hold {weights / 1e6:.0f} MB of weights and peak at {peak / 1e6:.0f} MB"
-            )
+            print(f"{len(found)} stage(s): {weights / 1e6:.0f} MB of weights, {peak / 1e6:.0f} MB at peak")
         runs = [[decode_rate(server.grpc, 16) for server in (one, two)] for _ in range(2 * ROUNDS)]
         whole, halves = map(median, zip(*runs, strict=True))
         print(

@@ -62,7 +62,8 @@ class Batch:
     """Chunks of several sequences. A chunk is a run of consecutive tokens; a decode is a chunk of one."""
 
     # Token ids. Where one stage both embeds and samples, -1 - i means "what output i of the batch just
-    # before this one sampled", so a batch can be on its way before that result is known. A -1 there reads as 0.
+    # before this one sampled", so a batch can be on its way before that result is known.
+    # If that output failed, it stands for id 0.
     tokens: Ints
     offsets: Ints  # [chunks + 1] into tokens
     positions: Ints  # [chunks]: where each chunk starts in its sequence

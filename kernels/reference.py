@@ -139,7 +139,7 @@ def _softmax(x: NDArray[np.floating]) -> NDArray[np.floating]:
 
 
 def probabilities(logits: Floats, sampling: Sampling, row: int) -> NDArray[np.float64]:
-    """The distribution that output `row` draws from."""
+    """The distribution that output `row` draws from, or zeros if there is none."""
     x = logits.astype(np.float64)
     span = slice(*sampling.adjust_offsets[row : row + 2])
     ids, scale = sampling.adjust_ids[span], sampling.adjust_scale[span]
@@ -147,6 +147,8 @@ def probabilities(logits: Floats, sampling: Sampling, row: int) -> NDArray[np.fl
     if sampling.mask_rows[row] >= 0:
         allowed = np.unpackbits(sampling.masks[sampling.mask_rows[row]].view(np.uint8), bitorder="little")
         x[allowed[: len(x)] == 0] = -np.inf
+    if not np.isfinite(x.max()):
+        return np.zeros(len(x))
     if sampling.temperature[row] == 0:
         return (np.arange(len(x)) == x.argmax()).astype(np.float64)
     p = _softmax(x / sampling.temperature[row])
@@ -162,10 +164,9 @@ def probabilities(logits: Floats, sampling: Sampling, row: int) -> NDArray[np.fl
 def sample(logits: Floats, sampling: Sampling, keep_logits: bool = False) -> Samples:
     tokens = sampling.forced.copy()
     for row in np.flatnonzero(tokens < 0).tolist():
-        if not np.isfinite(logits[row].max()):
-            continue
         running = probabilities(logits[row], sampling, row).cumsum()
-        tokens[row] = np.searchsorted(running, sampling.uniform[row] * running[-1], side="right")
+        if running[-1]:
+            tokens[row] = np.searchsorted(running, sampling.uniform[row] * running[-1], side="right")
     shifted = logits - logits.max(axis=1, keepdims=True)
     logprobs = shifted - np.log(np.exp(shifted).sum(axis=1, keepdims=True))
     best = np.argsort(-logits, axis=1, kind="stable")[:, : sampling.logprobs.max(initial=0)]

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from shardline.config.engine import Weights
 from shardline.config.kv import KvSettings, Policy
 from shardline.kernels.batch import PAGE_TOKENS, Limits
+from shardline.kernels.cuda import probe
 from shardline.kernels.pages.layout import CacheLayout, tile_bytes
 from shardline.workers.architecture import Architecture
 from shardline.workers.checkpoints import Checkpoint
@@ -14,7 +15,6 @@ from shardline.workers.decoder import WeightSizes, weight_sizes
 from shardline.workers.pool import memory_for
 
 Layers = tuple[int, int]
-_GPU_RUNTIME_BYTES = 1 << 30  # the context, cuBLAS, graphs and the scratch tile
 
 
 def step_limits(device: str, context: int) -> Limits:
@@ -43,9 +43,11 @@ class Footprint:
     def working_bytes(self, layers: Layers, device: str) -> int:
         """A bound on a step's activations, with room for the back end's own copies of them."""
         model, limits = self.architecture, step_limits(device, self.architecture.max_context)
+        vocabulary = self._samples(layers) * model.vocabulary
+        if device == "cuda":
+            return probe.working_bytes(limits, model.heads, model.hidden, model.mlp, vocabulary)
         row = model.hidden + model.mlp + 2 * (model.heads.queries + model.heads.kv) * model.heads.size
-        floats = limits.tokens * row + self._samples(layers) * limits.outputs * model.vocabulary
-        return 3 * 4 * floats + (device == "cuda") * _GPU_RUNTIME_BYTES
+        return 3 * 4 * (limits.tokens * row + limits.outputs * vocabulary)
 
     def kv_bytes(self, layers: Layers, tokens: int, aged: bool = True) -> int:
         """The pool that holds one sequence. If `aged`, old pages count at a typical size for their policy."""

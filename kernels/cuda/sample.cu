@@ -108,11 +108,12 @@ template <class Term> DEVICE float sum_over(int count, Term term) {
 }
 
 DEVICE int choose(const float* logits, int count, const Draw& draw) {
-  auto logit = [&](int id) {  // fmaxf rules out a NaN
-    return draw.mask && !(draw.mask[id / 32] >> id % 32 & 1) ? -INFINITE : fmaxf(logits[id], -INFINITE);
+  auto logit = [&](int id) {  // fminf turns a NaN into infinity
+    return draw.mask && !(draw.mask[id / 32] >> id % 32 & 1) ? -INFINITE : fminf(logits[id], INFINITE);
   };
   Best best = block_best(own_best(count, logit), count);
-  if (draw.temperature < 1e-30f || fabsf(best.value) == INFINITE) return best.id;
+  if (fabsf(best.value) == INFINITE) return -1;
+  if (draw.temperature < 1e-30f) return best.id;
   float coldness = 1.0f / draw.temperature, floor = 0.0f;
   u32 cut = ~0u;
   auto share = [&](float value) {
@@ -150,7 +151,7 @@ KERNEL(1024, 1) sample(float* logits, int count, const Draw* draws, int* tokens,
     __syncthreads();
   }
   if (threadIdx.x == 0) tokens[blockIdx.x] = token;
-  if (draw.logprobs < 0) return;
+  if (draw.logprobs < 0 || token < 0) return;
 
   Scores& scores = all_scores[blockIdx.x];
   auto logit = [&](int id) { return fmaxf(logits[id], -INFINITE); };

@@ -61,7 +61,7 @@ KERNEL(128, 1) pack(Matrix matrix, Planes planes, int first_tile, int rows, int 
 KERNEL(128, 1) embed(Matrix matrix, const int* tokens, const int* sampled, float* out, int columns) {
   int column = (blockIdx.x * 128 + threadIdx.x) * 16, token = tokens[blockIdx.y];
   if (column >= columns) return;
-  if (token < 0) token = sampled[-1 - token];
+  if (token < 0) token = max(sampled[-1 - token], 0);
   Slice<L> slice = slice_of(matrix, token / 16, column / 64, token % 8 * 4 + column / 16 % 4);
   out += (i64)blockIdx.y * columns + column;
   UNROLL for (int i = 0; i < 16; i++)

@@ -31,7 +31,7 @@ from op_cases import (
 
 from shardline.config.kv import TIERS, Policy
 from shardline.config.modes import FLOAT32, Mode
-from shardline.kernels.batch import PAGE_TOKENS, Sampling
+from shardline.kernels.batch import PAGE_TOKENS
 from shardline.kernels.cuda.tuning import Tuning
 from shardline.kernels.program import Buffer, Program, Project
 from shardline.kernels.reference import ReferenceBackend
@@ -165,26 +165,4 @@ def pending_steps(make):
             assert work.ready()
 
 
-def broken_logits(make):
-    """Rows that are not finite, or have every token masked, still give ids that are safe to embed."""
-    logits = np.zeros((5, 1003), np.float32)
-    logits[0], logits[1], logits[2, 7], logits[3, :-1] = np.nan, -np.inf, np.inf, np.nan
-    sampling = replace(
-        Sampling.greedy(5),
-        temperature=floats([1] * 5),
-        top_k=ints([3] * 5),
-        top_p=floats([0.5] * 5),
-        logprobs=ints([20] * 5),
-        mask_rows=ints([-1, -1, -1, -1, 0]),
-        masks=np.zeros((1, 32), np.uint32),
-    )
-    with closing(
-        make(sampling_program(1003), make_cache(make_heads(), [TIERS["exact"]], 4), LIMITS)
-    ) as backend:
-        samples = backend.launch(plain_batch(5, sampling=sampling), logits).result()
-    assert samples.tokens.tolist() == [0, 0, 7, 1002, 0]
-    assert samples.top_ids.min() >= 0 and samples.top_ids.max() < 1003
-
-
 CASES["pending-steps"] = pending_steps
-CASES["sampling-broken-logits"] = broken_logits

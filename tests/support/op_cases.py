@@ -418,3 +418,45 @@ def lookahead(make):
 
 
 CASES["lookahead"] = lookahead
+
+
+def breakdown(make):
+    """A NaN yields no token, for its own row alone, and a batch that was already on its way still runs."""
+    rng = np.random.default_rng(10)
+    table = floats(rng.standard_normal((8, 64)))
+    table[3, 40] = np.nan
+    embedding = Matrix("table", FORMATS["F32"].layout, 8, 64, lambda start, stop: Planes(table[start:stop]))
+    hidden, out = Buffer("hidden", 64), Buffer("out", 8)
+    ops = Embed(embedding, hidden), Project(hidden, (random_matrix(rng, "Q4_0", 8, 64),), out)
+    sampling = replace(Sampling.greedy(3), temperature=floats([0, 0, 1]), logprobs=ints([2, 2, 2]))
+    with both(make, Program(shown(ops, out), hidden, make_heads())) as backends:
+        found, expected = run(backends, plain_batch(3, tokens=[3, 0, 3], sampling=sampling))
+        assert found.tokens.tolist() == expected.tokens.tolist() == [-1, expected.logits[1].argmax(), -1]
+        found, _ = run(backends, plain_batch(1, tokens=[-1]))
+        assert found.tokens[0] == expected.tokens[1]
+
+
+CASES["breakdown"] = breakdown
+
+
+def broken_logits(make):
+    """Rows that are not finite, or have every token masked, give no token."""
+    logits = np.zeros((5, 1003), np.float32)
+    logits[0], logits[1], logits[2, 7], logits[3, :-1] = np.nan, -np.inf, np.inf, np.nan
+    sampling = replace(
+        Sampling.greedy(5),
+        temperature=floats([1] * 5),
+        top_k=ints([3] * 5),
+        top_p=floats([0.5] * 5),
+        logprobs=ints([20] * 5),
+        mask_rows=ints([-1, -1, -1, -1, 0]),
+        masks=np.zeros((1, 32), np.uint32),
+    )
+    with closing(
+        make(sampling_program(1003), make_cache(make_heads(), [TIERS["exact"]], 4), LIMITS)
+    ) as backend:
+        samples = backend.launch(plain_batch(5, sampling=sampling), logits).result()
+    assert samples.tokens.tolist() == [-1] * 5
+
+
+CASES["sampling-broken-logits"] = broken_logits

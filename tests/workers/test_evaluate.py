@@ -75,3 +75,9 @@ def test_explicit_policies_reach_their_layers(tmp_path):
 def test_what_cannot_be_scored_is_refused(tmp_path, context, text, message):
     with pytest.raises(SetupError, match=message):
         score(write_model(tmp_path), KvSettings(), context, text)
+
+
+def test_a_tokenizer_larger_than_the_model_is_refused(smollm, tmp_path):
+    settings = EngineSettings(ModelSource(str(write_model(tmp_path)), tokenizer=smollm))
+    with pytest.raises(SetupError, match="tokenizer"):
+        evaluate(settings, TEXT, 256, lambda _: None, "cpu", 1)
