@@ -44,6 +44,7 @@ class Row:
     shardline: float
     llama_cpp: float
     llama_cpp_setting: str
+    bandwidth: float
     bandwidth_share: float | None  # of the weights alone, for one stream's decode
     stage_peak_bytes: int
     cluster_bytes: int  # Ray and the gateway too, with shared libraries counted once
@@ -55,12 +56,12 @@ class Row:
 
 
 def memory_bandwidth(threads: int) -> float:
-    """The best rate, in bytes a second, at which these threads read 2 GiB."""
-    data = lazy_bytes(2 << 30).view(np.int32)
+    """The best rate, in bytes a second, at which these threads read 1 GiB now. A shared host's drifts."""
+    data = lazy_bytes(1 << 30).view(np.int32)
     data[:] = 1
     times = []
     with ThreadPoolExecutor(threads) as pool:
-        for _ in range(9):
+        for _ in range(5):
             start = time.perf_counter()
             list(pool.map(np.max, np.array_split(data, threads)))
             times.append(time.perf_counter() - start)
@@ -76,7 +77,7 @@ def contenders(run: Callable[[peer.Setting, Workload], Rates], work: Workload) -
     return [s for s, rates in trials.items() if any(rates[k] > _CLEARLY_SLOWER * best[k] for k in work.timed)]
 
 
-def compare(name: str, works: list[Workload], rounds: int, threads: int, bandwidth: float) -> Iterator[Row]:
+def compare(name: str, works: list[Workload], rounds: int, threads: int) -> Iterator[Row]:
     size, kind = name.split(":")
     path = gguf_file(smollm(size), kind)
     with served(path, "--threads", threads) as server, ProcessPoolExecutor(1, get_context("spawn")) as pool:
@@ -88,10 +89,11 @@ def compare(name: str, works: list[Workload], rounds: int, threads: int, bandwid
             (stage,) = client.status()["models"][0]["replicas"][0]["stages"]
         asyncio.run(time_shardline(server.grpc, Workload("warm-up", 2, 256, 8, ("decode",))))
         for work in works:
-            ours, settings = [], contenders(run_peer, work)
+            ours, bandwidths, settings = [], [], contenders(run_peer, work)
             theirs: dict[peer.Setting, list[Rates]] = {setting: [] for setting in settings}
             for _ in range(rounds):
                 ours.append(asyncio.run(time_shardline(server.grpc, work)))
+                bandwidths.append(memory_bandwidth(threads))
                 for setting in settings:
                     theirs[setting].append(run_peer(setting, work))
                 best = {k: max(theirs, key=lambda s: median(r[k] for r in theirs[s])) for k in work.timed}
@@ -104,7 +106,8 @@ def compare(name: str, works: list[Workload], rounds: int, threads: int, bandwid
                     shardline=rate,
                     llama_cpp=median(rates[kind] for rates in theirs[setting]),
                     llama_cpp_setting=str(setting),
-                    bandwidth_share=rate * path.stat().st_size / bandwidth
+                    bandwidth=median(bandwidths),
+                    bandwidth_share=rate * path.stat().st_size / median(bandwidths)
                     if (kind, work.streams) == ("decode", 1)
                     else None,
                     stage_peak_bytes=peak_memory(stage["pid"]),
@@ -145,26 +148,24 @@ def main() -> None:
         Workload(f"{n} x {max(16, 256 // n)} tokens", n, max(16, 256 // n), 16, ("prompt", "decode"))
         for n in options.streams or ()
     ]
-    bandwidth, rows = memory_bandwidth(options.threads), []
-    print(f"{options.threads} threads read {bandwidth / 1e9:.1f} GB/s. llama.cpp: {peer.system_info()}\n")
+    rows = []
+    print(f"{options.threads} threads. llama.cpp: {peer.system_info()}\n")
     print("| Model | Work | Shardline | llama.cpp | Ratio | Bandwidth | MB: stage, all, peer | Setting |")
     print("|---" * 8 + "|")
     for name in options.models:
         for row in compare(
-            name,
-            works or [WORKLOADS[key] for key in options.work],
-            options.rounds,
-            options.threads,
-            bandwidth,
+            name, works or [WORKLOADS[key] for key in options.work], options.rounds, options.threads
         ):
             rows.append(row)
-            share = f"{row.bandwidth_share:.0%}" if row.bandwidth_share else ""
+            share = (
+                f"{row.bandwidth_share:.0%} of {row.bandwidth / 1e9:.0f} GB/s" if row.bandwidth_share else ""
+            )
             sizes = row.stage_peak_bytes, row.cluster_bytes, row.llama_cpp_peak_bytes
             memory = ", ".join(str(size // 10**6) for size in sizes)
             cells = [row.model, row.work, f"{row.shardline:.1f}", f"{row.llama_cpp:.1f}", f"{row.ratio:.2f}x"]
             print("|", " | ".join([*cells, share, memory, row.llama_cpp_setting]), "|", flush=True)
     options.out.mkdir(parents=True, exist_ok=True)
-    report = {"threads": options.threads, "bandwidth": bandwidth, "llama_cpp": peer.system_info()}
+    report = {"threads": options.threads, "llama_cpp": peer.system_info()}
     (options.out / "cpu.json").write_text(
         json.dumps(report | {"rows": [asdict(row) | {"ratio": row.ratio} for row in rows]}, indent=1)
     )

@@ -18,7 +18,7 @@ from shardline.kernels.weights import Layout
 STORE, ADD, GATE = range(3)  # what a product does with `out`: replace it, add to it, or multiply by its SiLU
 ROWS_PER_TASK = 8
 _SCALE, _SCALED_SUM, _MINUS_SUM, _MINUS_FIRST_HALF = range(8, 12)  # words of an int8 record, after the values
-_PREFETCH_BYTES = 2048
+_PREFETCH_BYTES = 4096
 _INPUT_BYTES = 384 << 10  # of input that is kept in the L2 cache while the panels pass
 
 
@@ -123,15 +123,29 @@ class Product(Kernel):
             weights = given.weights + panel * spans * self.panels.span_bytes
             records = given.records + token * (given.columns // BLOCK) * self.inputs.record_bytes
             left = code.min(count - token, tile)
-            for size in (1 << level for level in range(tile.bit_length())):
-                with code.when((left > size // 2) & (left <= size)):
-                    self._multiply(code, weights, records, spans, size, sums)
+            # A lone tile is bound by memory and prefetches just ahead of itself. Several tiles share the work
+            # of prefetching the next panel, so that reading it overlaps all of their arithmetic.
+            tiles = (code.min(count - first, given.tokens_per_pass) + tile - 1) // tile
+            size = spans * self.panels.span_bytes
+            share = size + (token - first) // tile * (size // tiles)
+            ahead = (
+                weights + code.select(tiles > 1, share, _PREFETCH_BYTES),
+                code.convert(self._block_share, I64) // tiles,
+            )
+            for rows in (1 << level for level in range(tile.bit_length())):
+                with code.when((left > rows // 2) & (left <= rows)):
+                    self._multiply(code, weights, records, spans, rows, sums, *ahead)
             with code.loop(0, left) as index, code.loop(0, height, code.lanes) as lane:
                 row = panel * height + lane
                 value = code.fma(sums.vector(index * height + lane), given.gain, given.bias.vector(row))
                 self._finish(
                     code, given, given.out + (token + index) * given.stride + row, value, given.rows - row
                 )
+
+    @property
+    def _block_share(self) -> int:
+        """The bytes of a panel per block, its factors included."""
+        return -(-self.panels.span_bytes * BLOCK // self.panels.layout.span)
 
     def _finish(self, code: Vectors, given: Arguments, out: Pointer, value: Value, count: Value) -> None:
         result = code.variable(value)
@@ -143,16 +157,23 @@ class Product(Kernel):
         code.store_some(out, result.value, count)
 
     def _multiply(
-        self, code: Vectors, weights: Pointer, records: Pointer, spans: Value, tokens: int, sums: Pointer
+        self,
+        code: Vectors,
+        weights: Pointer,
+        records: Pointer,
+        spans: Value,
+        tokens: int,
+        sums: Pointer,
+        ahead: Pointer,
+        pace: Value,
     ) -> None:
         panels, size, blocks = self.panels, self.inputs.record_bytes, self.panels.layout.span // BLOCK
         totals = [[code.variable(code.splat(0.0)) for _ in range(VECTORS)] for _ in range(tokens)]
         with code.loop(0, spans) as index, code.loop(0, blocks) as within:
             span = weights + index * panels.span_bytes
             block = span + panels.factor_bytes + within * panels.block_bytes
-            share = -(-panels.span_bytes // blocks)
-            for offset in range(0, share, 64):
-                span.prefetch(within * share + offset + _PREFETCH_BYTES)
+            for offset in range(0, self._block_share, 64):
+                ahead.prefetch((index * blocks + within) * pace + offset)
             first = records + (index * blocks + within) * self.inputs.tile * size
             inputs = [first + token * size for token in range(tokens)]
             if panels.layout.dense:

@@ -1,8 +1,8 @@
 """Runs a list of kernels on several threads, in one compiled call per thread.
 
-Every task has a ticket. A thread takes the next ticket, waits until the tasks it depends on are done, and
-runs it. Nobody waits for a particular thread, so one that wakes late or is descheduled between tasks holds
-nothing up. Between steps the threads sleep.
+A ticket stands for some of a phase's tasks. A thread takes the next ticket, waits until those it depends on
+are done, and runs it. Nobody waits for a particular thread, so one that wakes late or is descheduled between
+tickets holds nothing up. Between steps the threads sleep.
 """
 
 import queue
@@ -24,6 +24,7 @@ from shardline.kernels.cpu.isa import Isa
 from shardline.kernels.host import lazy_bytes
 
 _NEXT, _DONE = 0, 128  # byte offsets of the two counters, a cache line apart
+_TICKETS_PER_THREAD = 8  # of one phase, at most: each costs two trips of a cache line between cores
 _SPINS = 2000  # before a waiting thread offers its core to others
 
 
@@ -52,9 +53,8 @@ class Schedule:
         ).T
         self.waits_for = np.maximum.accumulate([index * phase.waits for index, phase in enumerate(phases)])
 
-    def tickets(self, counts: Longs) -> Longs:
-        """Each phase's first ticket, and last the total."""
-        return np.concatenate([[0], np.cumsum(-(-counts[self._count] // self._per_task) * self._repeat)])
+    def tasks(self, counts: Longs) -> Longs:
+        return -(-counts[self._count] // self._per_task) * self._repeat
 
 
 class Team:
@@ -68,8 +68,11 @@ class Team:
             ).start()
 
     def run(self, schedule: Schedule, counts: Longs) -> None:
+        tasks = schedule.tasks(counts)
+        tickets = np.zeros(len(tasks) + 1, np.int64)  # each phase's first, and last the total
+        np.minimum(tasks, _TICKETS_PER_THREAD * len(self._scratch)).cumsum(out=tickets[1:])
         # The counters are new each time, so a thread that wakes after the job is over finds no ticket.
-        job = schedule.calls, schedule.waits_for, schedule.tickets(counts), np.zeros(2 * _DONE, np.uint8)
+        job = schedule.calls, schedule.waits_for, tasks, tickets, np.zeros(2 * _DONE, np.uint8)
         for jobs in self._queues:
             jobs.put(job)
         self._work(*job, self._scratch[0], True)
@@ -83,7 +86,9 @@ class Team:
             self._work(*job, scratch, False)
 
 
-def _work(calls: Any, waits_for: Any, tickets: Any, counters: Any, scratch: Any, leader: bool) -> None:
+def _work(
+    calls: Any, waits_for: Any, tasks: Any, tickets: Any, counters: Any, scratch: Any, leader: bool
+) -> None:
     phase, base = 0, np.int64(counters.ctypes.data)
     while True:
         ticket = _increment(base + _NEXT)
@@ -97,13 +102,14 @@ def _work(calls: Any, waits_for: Any, tickets: Any, counters: Any, scratch: Any,
                 _yield_core()
         if over:
             return
-        _call(calls[0, phase], calls[1, phase], ticket - tickets[phase], np.int64(scratch.ctypes.data))
+        for task in range(ticket - tickets[phase], tasks[phase], tickets[phase + 1] - tickets[phase]):
+            _call(calls[0, phase], calls[1, phase], task, np.int64(scratch.ctypes.data))
         _increment(base + _DONE)
 
 
 @cache
 def _compiled_work() -> Any:
-    signature = "void(int64[:, ::1], int64[::1], int64[::1], uint8[::1], uint8[::1], boolean)"
+    signature = "void(int64[:, ::1], int64[::1], int64[::1], int64[::1], uint8[::1], uint8[::1], boolean)"
     return numba.njit(signature, nogil=True, cache=True, _nrt=False)(cached(_work, "work", {}))
 
 
