@@ -92,7 +92,7 @@ class Note:
 
 @dataclass(frozen=True)
 class Update:
-    """Router to gateway, once a step. `streams[i]` got `tokens[i]`."""
+    """Router to gateway, at most once a step. `streams[i]` got `tokens[i]`."""
 
     streams: list[int]
     tokens: list[int]

@@ -33,6 +33,7 @@ class Gateway:
 
     tickets: dict[int, "Ticket"] = field(default_factory=dict)
     update: Update = field(default_factory=lambda: Update([], [], []))
+    next_tokens: float = 0.0  # when it may next be sent an update that has only tokens
 
 
 @dataclass(eq=False)
@@ -161,6 +162,7 @@ class Dispatcher:
             self._note(ticket, Note(stream, logprob=logprob))
         if job.request.guided and ticket.replica:
             ticket.replica.unmasked.add(job)
+            ticket.gateway.next_tokens = 0.0  # the next step waits for this token's mask
 
     def end(self, job: Job, error: RequestError | None = None) -> None:
         self._end(self._tickets[job], error)

@@ -19,6 +19,9 @@ from shardline.config.engine import SchedulingPolicy
 
 # While there are requests: how often to look for vanished gateways, stuck steps and uneven queues.
 _TICK_SECONDS = 1.0
+# Tokens in mid-stream travel together if they come faster than this. Each message wakes a gateway and a
+# client, which on a CPU takes a core from the kernels. First and last tokens never wait.
+_TOKEN_SECONDS = 0.02
 _MESSAGES_PER_TURN = 64
 
 
@@ -154,7 +157,9 @@ class Router:
             while step := replica.scheduler.next_step():
                 self._pipelines[name].send(step)
         for peer, gateway in list(self._gateways.items()):
-            if gateway.update.streams or gateway.update.notes or (tick and gateway.tickets):
+            if gateway.update.streams and not gateway.update.notes and now < gateway.next_tokens:
+                sleep = min(sleep, gateway.next_tokens - now + _TOKEN_SECONDS / 2)  # or the next step ends
+            elif gateway.update.streams or gateway.update.notes or (tick and gateway.tickets):
                 sleep = sleep if self._tell(peer, gateway) else 0
             if not gateway.tickets:
                 self._gateways.pop(peer, None)
@@ -167,6 +172,7 @@ class Router:
     def _tell(self, peer: bytes, gateway: Gateway) -> bool:
         """Send the gateway its update. If it has gone, drop its requests."""
         update, gateway.update = gateway.update, Update([], [], [])
+        gateway.next_tokens = time.monotonic() + _TOKEN_SECONDS
         if not (present := self._listener.send(peer, encode(update))):
             self._dispatcher.drop(gateway)
         return present

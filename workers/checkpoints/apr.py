@@ -119,6 +119,12 @@ def _config(metadata: Fields, tensors: Tensors) -> Fields:
             "rope_theta is missing, and models with this vocabulary or context have no usual value; "
             "convert the model again with its config.json"
         )
+    llama_3 = family == "llama" and metadata.positive("rope_theta", 1e4) == 5e5
+    scaled = "rope_scaling" in metadata or "rope_parameters" in metadata
+    if llama_3 and metadata.count("max_position_embeddings", 1) > 8192 and not scaled:
+        raise metadata.refuse(
+            "rope_scaling is missing, which Llama 3.1 and later need; use the safetensors or GGUF model"
+        )
     config: dict[str, Any] = dict(metadata.values) | {
         "model_type": family,
         "head_dim": head_size,

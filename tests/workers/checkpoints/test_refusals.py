@@ -247,3 +247,8 @@ def test_an_apr_model_unlike_llama_2_must_state_its_rope_theta(tmp_path, larger)
         write_apr(tmp_path / "m.apr", config, random_tensors(config), rope_theta=None),
         "rope_theta is missing",
     )
+
+
+def test_a_long_context_llama_3_apr_without_its_rope_scaling_is_refused(tmp_path):
+    config = LLAMA | {"rope_theta": 500_000.0, "max_position_embeddings": 131_072}
+    refused(write_apr(tmp_path / "m.apr", config, random_tensors(config)), "rope_scaling is missing")
