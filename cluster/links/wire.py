@@ -92,7 +92,10 @@ class Note:
 
 @dataclass(frozen=True)
 class Update:
-    """Router to gateway, at most once a step. `streams[i]` got `tokens[i]`."""
+    """Router to gateway, at most once a step. `streams[i]` got `tokens[i]`.
+
+    A stream may have several tokens, but only one note, which goes with the last of them.
+    """
 
     streams: list[int]
     tokens: list[int]

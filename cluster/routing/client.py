@@ -102,9 +102,10 @@ class RouterClient:
                 self.connected = True
                 self._watch_outage()
             noted = {note.stream: note for note in update.notes}
-            for number, token in zip(update.streams, update.tokens, strict=True):
+            last = {number: index for index, number in enumerate(update.streams)}
+            for index, (number, token) in enumerate(zip(update.streams, update.tokens, strict=True)):
                 if stream := streams.get(number):
-                    stream.receive(token, noted.pop(number, None))
+                    stream.receive(token, noted.pop(number, None) if index == last[number] else None)
             for number, note in noted.items():
                 if stream := streams.get(number):
                     stream.receive(None, note)
