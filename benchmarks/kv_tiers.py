@@ -38,7 +38,7 @@ TEXTS = {  # both come with Python
     "code": Path(argparse.__file__).read_text(),
 }
 TIERS = "strict", "balanced", "aggressive"
-THREADS = os.cpu_count() or 1
+THREADS = len(os.sched_getaffinity(0))
 
 
 def score(model: object, kv: KvSettings) -> Evaluation:

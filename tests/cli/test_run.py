@@ -1,5 +1,6 @@
 """`shardline run`, as a user's shell sees it."""
 
+import contextlib
 import ipaddress
 import os
 import pty
@@ -29,14 +30,19 @@ def test_it_listens_on_loopback_only_and_leaves_nothing_after_sigterm(tiny):
     os.write(writer, bytes(1 << 20))
     os.set_blocking(writer, True)
     with Command("run", tiny, "Hello", "--raw", stdout=writer) as command:
-        command.expect("Loading weights")
+
+        def listeners(name=""):
+            named = (each for each in command.processes() if each.name().startswith(name))
+            found = (connection for each in named for connection in each.net_connections())
+            return [each.laddr.ip for each in found if each.status == psutil.CONN_LISTEN]
+
+        def loaded():
+            with contextlib.suppress(psutil.NoSuchProcess):  # a short-lived helper of Ray's
+                return len(listeners("ray::Stage")) > 1 and listeners()  # the stage's link opens last
+
         hosts = {
-            ipaddress.ip_address(connection.laddr.ip.removeprefix("::ffff:"))
-            for process in command.processes()
-            for connection in process.net_connections()
-            if connection.status == psutil.CONN_LISTEN
+            ipaddress.ip_address(ip.removeprefix("::ffff:")) for ip in wait_for(loaded, lambda: command.err)
         }
-        assert hosts
         assert all(host.is_loopback for host in hosts)
         command.process.terminate()
         os.read(reader, 1 << 20)
