@@ -41,7 +41,7 @@ TIERS: dict[Tier, tuple[Policy, Policy]] = {
     "exact": (Policy(), Policy()),
     "strict": _tier(0.08, 0.09),
     "balanced": _tier(0.27, 0.285),
-    "aggressive": _tier(0.52, 0.58),
+    "aggressive": _tier(0.55, 0.61),
 }
 
 

@@ -16,10 +16,10 @@ from shardline.kernels.pages.layout import KEYS, VALUES, CacheLayout, tile_shape
 from shardline.kernels.program import Attend, Buffer, Embed, Gather, Heads, Op, Program, Project, Sample
 from shardline.kernels.weights import Matrix, Planes
 
-# The share of aged tiles at each width under `balanced`, as `shardline eval` reports it for SmolLM2.
+# The share of aged tiles at each width under `balanced`, as `shardline eval` reports it for SmolLM2-360M.
 BALANCED_MIX = {
-    KEYS: (Scheme.AFFINE, {2: 0.10, 3: 0.30, 4: 0.35, 5: 0.20, 6: 0.05}),
-    VALUES: (Scheme.SYMMETRIC, {2: 0.25, 3: 0.45, 4: 0.28, 5: 0.02}),
+    KEYS: (Scheme.AFFINE, {2: 0.02, 3: 0.23, 4: 0.32, 5: 0.36, 6: 0.07}),
+    VALUES: (Scheme.SYMMETRIC, {2: 0.24, 3: 0.35, 4: 0.40, 5: 0.01}),
 }
 _RECENT_PAGES = 3  # the window and the page being written; the first page stays exact too
 _DISTINCT_ROWS = 1021

@@ -4,9 +4,11 @@ import json
 import os
 import shutil
 import signal
+import time
 import urllib.error
 import urllib.request
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 
 import psutil
 import pytest
@@ -52,6 +54,17 @@ def load(client, name):
 def served_by(load):
     assert not load.errors
     return {revision for *_, revision in load.replies}
+
+
+def stall(client, name, revision):
+    """Hold a revision's stages still for a moment, so that it is the slower one on a busy machine too."""
+    replicas = [each for each in model_status(client, name)["replicas"] if each["revision"] == revision]
+    time.sleep(0.02)
+    for stage in (stage for replica in replicas if replica["ready"] for stage in replica["stages"]):
+        with suppress(ProcessLookupError):
+            os.kill(stage["pid"], signal.SIGSTOP)
+            time.sleep(0.2)
+            os.kill(stage["pid"], signal.SIGCONT)
 
 
 def test_traffic_moves_by_the_stated_share_and_back_without_a_failed_request(client, models):
@@ -117,7 +130,11 @@ def test_bad_revisions_are_rolled_back_and_say_why(client, models, tmp_path):
         by_loading = client.apply(rollout("gated", vanishing, [(50, 1)]), progress=remove)
         assert served_by(steady) == {1}
         gates = {"max_latency_ratio": 1.5, "max_loss_ratio": None, "min_requests": 20, "probe_text": "x" * 16}
-        by_latency = client.apply(rollout("gated", slow, [(50, 1)], gates))
+        with ThreadPoolExecutor() as pool:
+            applying = pool.submit(client.apply, rollout("gated", slow, [(50, 1)], gates))
+            while not applying.done():
+                stall(client, "gated", revision=4)
+        by_latency = applying.result()
         missing = client.apply(rollout("gated", tmp_path / "missing"))
     assert [change.outcome for change in (by_loss, by_loading, by_latency)] == ["rolled_back"] * 3
     assert "max_loss_ratio" in by_loss.message
