@@ -1,4 +1,4 @@
-"""What the KV tiers cost in accuracy, on text that they were not tuned on.
+"""What the KV tiers cost in accuracy, on other text than they were tuned on.
 
 python benchmarks/kv_tiers.py table      # `shardline eval` for each model, length, text and tier
 python benchmarks/kv_tiers.py plot       # KL against bits, with llama.cpp's caches, to results/kv.png
@@ -108,6 +108,7 @@ def plot() -> None:
             print(f"{label}, {name}: KL {kl:.5f} at {bits:.2f} bits")
     axes.set(xlabel="Bits per value", ylabel="KL from the float16 cache (nats)", xlim=(2.5, 9.2))
     axes.set_title("SmolLM2-135M, 2,048 tokens of prose")
+    axes.margins(y=0.1)
     axes.legend()
     (out := Path(__file__).parent / "results").mkdir(exist_ok=True)
     figure.savefig(out / "kv.png", dpi=100)

@@ -1,6 +1,6 @@
-"""What starting, loading and splitting cost on the CPU.
+"""What starting, loading, splitting and ageing cost on the CPU.
 
-python benchmarks/stages.py [start] [load] [formats] [split]
+python benchmarks/stages.py [start] [load] [formats] [split] [ageing]
 """
 
 import asyncio
@@ -9,6 +9,8 @@ import subprocess
 import sys
 import tempfile
 import time
+from contextlib import closing
+from pydoc_data.topics import topics
 from statistics import median
 
 from gguf_files import TYPES, gguf_file
@@ -16,6 +18,13 @@ from served import SHARDLINE, peak_memory, served, smollm
 from workloads import Workload, time_shardline
 
 from shardline.client import Client
+from shardline.config.engine import ModelSource
+from shardline.config.kv import KvSettings
+from shardline.kernels.backend import Done
+from shardline.workers.evaluate import stream_logits
+from shardline.workers.stage import Stage, StageSpec
+from shardline.workers.step import StageOutput, Step
+from shardline.workers.tokenizer import load_tokenizer
 
 ROUNDS = 3
 
@@ -89,7 +98,33 @@ def split() -> None:
         print("Idle stages use", *(f"{process.cpu_percent(3):.1f}%" for process in idle), "of a core")
 
 
+def ageing() -> None:
+    path, work = gguf_file(smollm("360M"), "Q4_0"), Workload("long", 1, 4096, 64, ("decode",))
+    with served(path, "--kv", "exact") as exact, served(path) as balanced:
+        runs = [
+            [asyncio.run(time_shardline(s.grpc, work))["decode"] for s in (exact, balanced)]
+            for _ in range(ROUNDS)
+        ]
+    print(
+        "Decode at 4,096 tokens: exact {:.0f}, balanced {:.0f}".format(*map(median, zip(*runs, strict=True)))
+    )
+
+    # A short prompt is the worst case: each page ages, and attention is still cheap.
+    source, seconds = ModelSource(str(path)), {True: 0.0, False: 0.0}
+    spec = StageSpec(source, (0, 32), "cpu", os.cpu_count() or 1, "stored", KvSettings(memory=1 << 28), 1024)
+    with closing(Stage.load(spec)) as stage:
+
+        def submit(step: Step) -> Done[StageOutput]:
+            output = Stage.submit(stage, step).result()
+            seconds[step.batch is None] += output.report.seconds
+            return Done(output)
+
+        stage.submit = submit
+        list(stream_logits(stage, load_tokenizer(source).encode(topics["execmodel"])[:1024], first=1023))
+    print(f"Re-encoding takes {seconds[True] / sum(seconds.values()):.1%} of a 1,024-token prompt's time")
+
+
 if __name__ == "__main__":
-    sections = {section.__name__: section for section in (start, load, formats, split)}
+    sections = {section.__name__: section for section in (start, load, formats, split, ageing)}
     for name in sys.argv[1:] or sections:
         sections[name]()
