@@ -11,7 +11,7 @@ from shardline.cluster.links.sockets import Link
 from shardline.cluster.links.wire import Attach, Attached, Broken, Idle, Result, Work, decode, encode
 from shardline.workers.step import StageInfo, Step
 
-# Heartbeats cannot tell a long step from one that will never end, so this is far above any real step.
+# Nothing tells a long step from one that spins for ever, so this is far above any real step.
 STUCK_SECONDS = 300.0
 
 

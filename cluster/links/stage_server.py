@@ -9,6 +9,7 @@ from typing import Protocol, TypeVar
 
 from shardline.cluster.links.loop import Loop
 from shardline.cluster.links.sockets import Link, Listener
+from shardline.cluster.links.watchdog import Watchdog
 from shardline.cluster.links.wire import Attach, Attached, Broken, Idle, Result, Work, decode, encode
 from shardline.kernels.backend import Pending
 from shardline.kernels.batch import Floats
@@ -39,6 +40,7 @@ class StageServer:
         self._pipeline: bytes | None = None
         self._epoch = 0
         self._pending: deque[tuple[Work, Pending[StageOutput]]] = deque()
+        self._watchdog = Watchdog()
         self._loop = Loop("stage loop", self._turn)
         self._listener = Listener(self._loop.context, host, key)
         self.address = self._listener.address
@@ -50,6 +52,7 @@ class StageServer:
         return self._loop.call(function)
 
     def close(self) -> None:
+        self._watchdog.close()
         self._loop.close()
 
     def _receive(self) -> None:
@@ -63,7 +66,8 @@ class StageServer:
         elif message.pipeline == self._pipeline:
             self._epoch = message.step.epoch
             try:
-                self._pending.append((message, self._stage.submit(message.step, message.hidden)))
+                with self._watchdog:
+                    self._pending.append((message, self._stage.submit(message.step, message.hidden)))
             except Exception as error:
                 self._report(error)
 
@@ -78,7 +82,8 @@ class StageServer:
 
     def _pass_on(self, work: Work, pending: Pending[StageOutput]) -> None:
         try:
-            output = pending.result()
+            with self._watchdog:
+                output = pending.result()
         except Exception as error:
             if work.pipeline == self._pipeline:
                 self._report(error)

@@ -78,9 +78,36 @@ async def until(condition, seconds=30):
         await asyncio.sleep(0.005)
 
 
+class Blocking(StrictStage):
+    """Its tenth step waits for something that never comes."""
+
+    def submit(self, step, hidden):
+        if step.index == 10:
+            Queue().get()
+        return super().submit(step, hidden)
+
+
+class Labouring(StrictStage):
+    """Its first step computes for longer than a blocked one may wait."""
+
+    def submit(self, step, hidden):
+        end = time.monotonic() + 5.5 * (step.index == 0)
+        while time.monotonic() < end:
+            pass
+        return super().submit(step, hidden)
+
+
+ROLES = {
+    "last stage": lambda: StrictStage(first=False),
+    "blocking last stage": lambda: Blocking(first=False),
+    "labouring stage": Labouring,
+    "router": StrictStage,  # with this stage behind it
+}
+
+
 @contextmanager
 def process(role):
-    """A "last stage" or a "router" with one stage behind it, that can be killed or frozen."""
+    """One of the ROLES, in a process that can be killed or frozen."""
     with subprocess.Popen(
         [sys.executable, __file__, role], stdin=subprocess.PIPE, stdout=subprocess.PIPE
     ) as p:
@@ -92,7 +119,7 @@ def process(role):
 
 if __name__ == "__main__":
     with ExitStack() as stack:
-        target = stack.enter_context(serving([StrictStage(first=sys.argv[1] == "router")]))[0]
+        target = stack.enter_context(serving([ROLES[sys.argv[1]]()]))[0]
         if sys.argv[1] == "router":
             target = stack.enter_context(routing([target]))
         print(target.address, flush=True)

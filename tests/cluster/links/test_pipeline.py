@@ -30,15 +30,19 @@ def test_a_peer_without_the_key_can_neither_use_a_stage_nor_disturb_it():
         assert router.failures.empty() and stranger.failures.empty()
 
 
-@pytest.mark.parametrize("fault", [signal.SIGKILL, signal.SIGSTOP])
-def test_a_dead_or_frozen_stage_is_named_and_streams_go_on_with_its_replacement(fault):
+@pytest.mark.parametrize(
+    ("role", "fault"),
+    [("last stage", signal.SIGKILL), ("last stage", signal.SIGSTOP), ("blocking last stage", None)],
+)
+def test_a_dead_frozen_or_blocked_stage_is_named_and_streams_go_on_with_its_replacement(role, fault):
     request = request_for(prompt_of(100), 600)
 
     async def main():
         async with connected(router.address) as client:
             stream = client.generate(1, request)
             first = await anext(stream)
-            victim.send_signal(fault)
+            if fault:
+                victim.send_signal(fault)
             assert (await asyncio.to_thread(router.failures.get, timeout=15))[:2] == ("a", 1)
             add(router, [head, spare])
             victim.send_signal(signal.SIGCONT)
@@ -46,7 +50,7 @@ def test_a_dead_or_frozen_stage_is_named_and_streams_go_on_with_its_replacement(
 
     with (
         serving(strict_stages(2)) as (head, spare),
-        process("last stage") as (victim, address),
+        process(role) as (victim, address),
         routing([head, StageAddress(address, spare.info)]) as router,
     ):
         assert tokens_of(asyncio.run(main())) == expected_reply(request)
@@ -65,6 +69,12 @@ def test_a_step_longer_than_the_heartbeat_limit_is_not_a_death(monkeypatch):
     with serving([Slow()]) as stages, routing(stages) as router:
         assert tokens_of(*generate(router, REQUEST)) == expected_reply(REQUEST)
         assert router.failures.empty()
+
+
+def test_a_long_computation_is_not_taken_for_a_blocked_step():
+    info = StrictStage().info
+    with process("labouring stage") as (_, address), routing([StageAddress(address, info)]) as router:
+        assert tokens_of(*generate(router, REQUEST)) == expected_reply(REQUEST)
 
 
 def test_a_step_that_raises_is_reported_with_its_stage():
