@@ -15,3 +15,4 @@ JSON_DEPTH = 64
 NAME_CHARACTERS = 256  # a session's name, a cache salt
 TEMPLATE_SECONDS = 10
 OPEN_CHOICES = 4096  # in one gateway, those whose clients have stopped reading included
+UNREAD_CALLS = 32768  # that gRPC has received, and the gateway has not looked at yet

@@ -29,6 +29,10 @@ _GRPC_OPTIONS = (
     ("grpc.http2.min_ping_interval_without_data_ms", 1000),  # the SDK pings during a silent stream
     ("grpc.keepalive_time_ms", 30_000),  # finds a client that vanished, and frees its requests
     ("grpc.keepalive_timeout_ms", 30_000),
+    # gRPC cancels calls, with no reason or hint, once 1,000 wait for the event loop or one has for 30 s.
+    ("grpc.server.max_pending_requests", limits.UNREAD_CALLS),
+    ("grpc.server.max_pending_requests_hard_limit", limits.UNREAD_CALLS),
+    ("grpc.server_max_unrequested_time_in_server", 300),
 )
 
 

@@ -7,6 +7,7 @@ import socket
 import ssl
 import subprocess
 import sys
+import threading
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 
@@ -282,6 +283,22 @@ def test_a_full_gateway_refuses_with_a_hint_and_recovers(served, monkeypatch):
         assert refusal.value.retry_after == 1
     wait_until(lambda: all(stream.closed for stream in served.cluster.streams))
     assert len(served.sdk.generate("Hi", n=3, max_tokens=1).choices) == 3
+
+
+def test_a_burst_that_outruns_the_event_loop_is_refused_and_not_cancelled(served, monkeypatch):
+    monkeypatch.setattr(limits, "OPEN_CHOICES", 0)
+    sent = threading.Event()
+
+    async def stall():
+        sent.wait(60)
+
+    with grpc.insecure_channel(served.address) as channel:
+        grpc.channel_ready_future(channel).result()
+        served.start(stall())
+        generate = channel.unary_unary("/shardline.v1.Inference/Generate")
+        calls = [generate.future(b"") for _ in range(1600)]
+        sent.set()
+        assert {call.code() for call in calls} == {grpc.StatusCode.RESOURCE_EXHAUSTED}
 
 
 def test_draining_refuses_new_requests_and_finishes_running_ones(serve):
