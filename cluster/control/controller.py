@@ -18,6 +18,7 @@ from pathlib import Path
 from typing import Any
 
 import ray
+from ray.exceptions import RayError
 from ray.experimental.internal_kv import _internal_kv_get, _internal_kv_put
 
 from shardline.cluster.control import nodes, reports
@@ -383,6 +384,8 @@ class Controller:
             loss = f"it took over {_PROBE_SECONDS:g} s"
         finally:
             client.close()
+        with suppress(RayError, TimeoutError):  # a new router's counts do not hold the probe
+            await fleet.router.refresh(_POLL_SECONDS)  # or the first step would take the probe for traffic
         fleet.model.scored(probe, loss)
         self._wake.set()
 

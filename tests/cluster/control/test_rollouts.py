@@ -98,6 +98,12 @@ def test_traffic_moves_by_the_stated_share_and_back_without_a_failed_request(cli
         ask()
 
 
+def test_the_gates_do_not_take_the_probe_for_traffic(client, models):
+    done(client.apply(rollout("idle", models[0])))
+    assert "the gates saw 0 of" in done(client.apply(rollout("idle", models[1], [(50, 0.6)])))
+    done(client.delete("idle"))
+
+
 def test_an_apply_during_an_apply_takes_over_and_then_scales_in_place(client, models):
     done(client.apply(rollout("twice", models[0])))
     with load(client, "twice") as steady, ThreadPoolExecutor() as pool:
