@@ -85,16 +85,15 @@ class Markup:
     def _hermes_calls(self) -> Reading[None]:
         while not self.done and (yield from self._until(CALL, self._say)):
             opening = yield from self._take(CALL)
-            if (yield from self._call(opening)):
-                yield from self._take(CALL_END)
+            if (yield from self._call(opening, CALL_END)):
                 yield from self._skip_space()
 
     def _llama_calls(self) -> Reading[None]:
-        while not self.done and (yield from self._call("")):
+        while not self.done and (yield from self._call("", "")):
             yield from self._take(";")
             yield from self._skip_space()
 
-    def _call(self, opening: str) -> Reading[bool]:
+    def _call(self, opening: str, closing: str) -> Reading[bool]:
         """Read one JSON object as a call. Arguments stream once the name is known, if it comes first."""
         brace = yield from self._take("{")
         if not brace:
@@ -137,6 +136,8 @@ class Markup:
                 break
             yield
         if streamed or self._whole_call("".join(seen)):
+            if closing:  # a session keeps the reply's tokens, so even a last call runs to its closing tag
+                yield from self._take(closing)
             self.done = not self._parallel and depth == 0
             return True
         self._say(opening + brace[:-1] + "".join(seen))

@@ -100,6 +100,15 @@ def test_tool_choice_forces_valid_calls(gateway):
     assert len({choice.tool_calls[0].id for choice in named.choices}) == 12
 
 
+def test_the_only_call_allowed_joins_a_session_whole(gateway):
+    call = written_call(gateway, '{"city": "Oslo"}')
+    gateway.cluster.say(f"{call}\n{call}")
+    session = gateway.sdk.session("one call")
+    assert check_calls(reply := session.generate(**ASK, parallel_tool_calls=False)) == ["weather"]
+    assert reply.token_ids == gateway.cluster.tokenizer.encode(call, continues=True)
+    assert session.token_ids == reply.prompt_token_ids + reply.token_ids
+
+
 def test_an_optional_call_is_parsed_and_text_is_left_alone(gateway):
     call = written_call(gateway, '{"city": "Oslo"}')
     gateway.cluster.say(f"<|python_tag|>{call}; {call}" if gateway.llama else f"{call}\n{call}")
