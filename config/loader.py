@@ -107,7 +107,9 @@ def _anchored(rollout: Rollout, folder: Path) -> Rollout:
 
 def _as_path(model: str, folder: Path) -> str:
     path = folder / os.path.expanduser(model)
-    is_path = model.startswith(("/", ".", "~")) or (model != "" and os.path.exists(path))
+    tagged = model.rpartition(":")[0]  # as in FOLDER:Q8_0
+    exists = (model != "" and os.path.exists(path)) or (tagged != "" and os.path.isdir(folder / tagged))
+    is_path = exists or model.startswith(("/", ".", "~"))
     return os.path.abspath(path) if is_path else model
 
 

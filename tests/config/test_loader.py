@@ -140,6 +140,9 @@ def test_a_relative_path_starts_at_the_files_folder(tmp_path):
         str(tmp_path / "models/tiny"),
         str(tmp_path.parent / "text"),
     )
+    data = b"name: a\nmodel: models/tiny:Q8_0\ntokenizer: org/repo:Q8_0"
+    (rollout,) = load_rollouts(str(tmp_path / "a.yaml"), data)
+    assert (rollout.model, rollout.tokenizer) == (str(tmp_path / "models/tiny:Q8_0"), "org/repo:Q8_0")
 
 
 @pytest.mark.parametrize(
