@@ -3,6 +3,7 @@
 import contextlib
 import logging
 import os
+import re
 import time
 from collections.abc import Sequence
 from pathlib import Path
@@ -101,8 +102,15 @@ def _api_keys(file: Path | None) -> tuple[str, ...]:
     if file:
         if len(text := read_text(file, _MAX_KEYS_FILE)) == _MAX_KEYS_FILE:
             raise SetupError(f"{file}: is over the limit of 1 MiB; is it the right file?")
-        lines = [line.strip() for line in text.split("\n")]
-        if not (keys := [line for line in lines if line and not line.startswith("#")]):
+        for number, line in enumerate(map(str.strip, text.split("\n")), 1):
+            if re.fullmatch("(?!#)[!-~]+", line):
+                keys.append(line)
+            elif line and not line.startswith("#"):  # not quoted, since it may hold a key
+                raise SetupError(
+                    f"{file}:{number}: a key must be printable ASCII with no spaces; "
+                    "write one on each line, and comments on lines that start with #"
+                )
+        if not keys:
             raise SetupError(f"{file}: holds no key; write one on each line")
     if key := os.environ.get("SHARDLINE_API_KEY", "").strip():
         keys.append(key)

@@ -138,6 +138,14 @@ def test_bad_options_are_refused(arguments, cause):
     assert cause in refusal(*arguments.split())
 
 
+@pytest.mark.parametrize("line", ["secret  # Ada", "secret\N{ZERO WIDTH SPACE}"])
+def test_a_line_that_is_more_than_a_key_is_refused_and_not_quoted(tmp_path, line):
+    (tmp_path / "keys").write_text(f"# the team\nfirst\n{line}\n", encoding="utf-8")
+    message = refusal("serve", *ANY_PORTS, "--api-keys-file", tmp_path / "keys")
+    assert "keys:3: a key must be" in message
+    assert "secret" not in message
+
+
 def test_a_server_that_is_not_there_is_reported():
     with socket.socket() as unused:
         unused.bind(("127.0.0.1", 0))
