@@ -105,7 +105,7 @@ def _change(
 
 @contextmanager
 def _connect(server: ServerOptions, timeout: float | None = None) -> Iterator["Client"]:
-    from shardline.client import Client, ShardlineError, UnauthenticatedError, UnavailableError
+    from shardline.client import Client, ShardlineError, UnavailableError
 
     address = server.address or _DEFAULT_ADDRESS
     if not all(re.fullmatch(r"[^/\s]+:\d+", part.strip()) for part in address.split(",")):
@@ -129,7 +129,5 @@ def _connect(server: ServerOptions, timeout: float | None = None) -> Iterator["C
         raise SetupError(
             f"cannot connect to {address}; is it the gRPC port, and do --tls and --tls-ca match it? ({cause})"
         ) from None
-    except UnauthenticatedError as error:
-        raise SetupError(f"{error} (keys are read from SHARDLINE_API_KEY and SHARDLINE_ADMIN_KEY)") from None
     except ShardlineError as error:
         raise SetupError(str(error)) from None

@@ -25,7 +25,9 @@ class Keys:
             return b""
         presented = self._presented(authorization)
         if not sum(hmac.compare_digest(presented, known) for known in self._known):
-            raise RequestError(Fault.UNAUTHENTICATED, "this server needs a valid API key (SHARDLINE_API_KEY)")
+            problem = "does not know the key that was sent" if authorization else "needs an API key"
+            advice = "set SHARDLINE_API_KEY, or SHARDLINE_ADMIN_KEY for plans and changes"
+            raise RequestError(Fault.UNAUTHENTICATED, f"this server {problem}; {advice}")
         return presented
 
     def require_admin(self, authorization: str) -> None:

@@ -74,7 +74,7 @@ def test_both_apis_need_a_valid_key_but_health_and_metrics_do_not(serve):
             sdk.Client.status,
             sdk.Client.models,
         ):
-            with pytest.raises(sdk.UnauthenticatedError):
+            with pytest.raises(sdk.UnauthenticatedError, match="does not know" if key else "needs an"):
                 call(served.client(api_key=key))
         headers = {"Authorization": f"Bearer {key}"}
         assert http(f"{served.url}/v1/completions", HI, headers)[0] == 401
