@@ -132,12 +132,12 @@ class AsyncClient(Connection):
     async def _chunks(
         self, generation: Generation, timeout: float | None, session: "AsyncSession | None"
     ) -> AsyncGenerator[Chunk, None]:
+        attempts = Attempts(self, timeout)
         if session and session.holder is None:
             try:
-                await session.refresh()
+                await session.refresh(timeout=attempts.remaining)
             except NotFoundError:
                 session._agree(pb.SessionState(), self)
-        attempts = Attempts(self, timeout)
         while generation.usage is None:
             endpoint = attempts.endpoint
             call = attempts.start(endpoint.inference.Stream, generation.request(endpoint.address))
@@ -165,9 +165,10 @@ class AsyncSession(SessionCopy):
     def stream(self, prompt: Prompt | None = None, **options: Unpack[Options]) -> AsyncStream:
         return self._client._stream(prompt, options, self)
 
-    async def refresh(self) -> None:
+    async def refresh(self, *, timeout: float | None = None) -> None:
         request = build(pb.SessionName, name=self.name)
-        self._agree(await self._client._call(lambda to: to.inference.GetSession, request), self._client)
+        state = await self._client._call(lambda to: to.inference.GetSession, request, timeout)
+        self._agree(state, self._client)
 
     async def reset(self) -> None:
         request = build(pb.SessionName, name=self.name, writer=self._writer)

@@ -136,12 +136,12 @@ class Client(Connection):
     def _chunks(
         self, generation: Generation, timeout: float | None, session: "Session | None"
     ) -> Generator[Chunk, None, None]:
+        attempts = Attempts(self, timeout)
         if session and session.holder is None:
             try:
-                session.refresh()
+                session.refresh(timeout=attempts.remaining)
             except NotFoundError:
                 session._agree(pb.SessionState(), self)
-        attempts = Attempts(self, timeout)
         while generation.usage is None:
             endpoint = attempts.endpoint
             call = attempts.start(endpoint.inference.Stream, generation.request(endpoint.address))
@@ -169,10 +169,11 @@ class Session(SessionCopy):
     def stream(self, prompt: Prompt | None = None, **options: Unpack[Options]) -> Stream:
         return self._client._stream(prompt, options, self)
 
-    def refresh(self) -> None:
+    def refresh(self, *, timeout: float | None = None) -> None:
         """Take the server's tokens, as after another client's turn. Raises NotFoundError if it has none."""
         request = build(pb.SessionName, name=self.name)
-        self._agree(self._client._call(lambda to: to.inference.GetSession, request), self._client)
+        state = self._client._call(lambda to: to.inference.GetSession, request, timeout)
+        self._agree(state, self._client)
 
     def reset(self) -> None:
         """Forget every token."""

@@ -1,3 +1,5 @@
+import asyncio
+import socket
 from dataclasses import replace
 
 import grpc
@@ -199,3 +201,17 @@ def test_a_full_context_and_several_choices_are_errors(own, tmp_path):
     with pytest.raises(sdk.InvalidArgumentError, match="n: must be 1"):
         session.generate([6], n=2)
     assert session.token_ids == [5, 9, 2]
+
+
+def test_a_first_turn_keeps_its_deadline_while_it_looks_for_the_session():
+    async def turn(address):
+        async with sdk.AsyncClient(address) as client:
+            await client.session("a").generate("Hi", timeout=0.05)
+
+    with socket.socket() as unused:
+        unused.bind(("127.0.0.1", 0))
+        address = f"127.0.0.1:{unused.getsockname()[1]}"
+        with sdk.Client(address) as client, pytest.raises(sdk.DeadlineExceededError):
+            client.session("a").generate("Hi", timeout=0.05)
+        with pytest.raises(sdk.DeadlineExceededError):
+            asyncio.run(turn(address))
