@@ -270,14 +270,15 @@ class Model:
             self._promote(change)
             return
         step = strategy.steps[change.step]
+        needed = strategy.gates.min_requests if step.traffic else 0
         if not self._shift_start or self._shift_start.router != seen.router:
             self._shift_start, self._step_start = seen, None
         if not self._step_start:
             self._step_start = seen
-            self.say(f"sending {step.traffic:g}% of requests to revision {change.target} for {step.hold:g} s")
+            span = f"for {step.hold:g} s" + f", and until it has finished {needed}" * bool(needed)
+            self.say(f"sending {step.traffic:g}% of requests to revision {change.target} {span}")
         new = seen.counted(change.target).since(self._step_start.counted(change.target))
         usual = seen.counted(serving).since(self._shift_start.counted(serving))
-        needed = strategy.gates.min_requests if step.traffic else 0
         over = seen.now - self._step_start.now >= step.hold and new.requests >= needed
         if reason := gates.check_traffic(strategy.gates, new, usual, final=over):
             self._reject(change, f"{reason}; the gates saw {self._requests + new.requests} of its requests")

@@ -151,7 +151,9 @@ def test_the_last_replica_stops_only_for_a_recreate_and_a_failed_one_is_undone()
 
 def test_a_step_waits_for_its_requests():
     world = World(room=2)
-    world.outcome(world.apply("tuned", steps=[{"traffic": 10, "hold": 0}], gates={"min_requests": 200}))
+    ticket = world.apply("tuned", steps=[{"traffic": 10, "hold": 0}], gates={"min_requests": 200})
+    world.outcome(ticket)
+    assert any("until it has finished 200" in line.message for line in world.journal.read(ticket, 0))
     assert world.now > 20
 
 
