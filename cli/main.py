@@ -4,6 +4,7 @@ Each subcommand imports what it needs when it runs, so that `status` and `--help
 """
 
 import contextlib
+import io
 import os
 import signal
 import sys
@@ -60,14 +61,17 @@ def _check_arguments() -> None:
 def main() -> NoReturn:
     os.environ.setdefault("GRPC_VERBOSITY", "NONE")  # its log lines repeat the errors that calls raise
     signal.signal(signal.SIGTERM, _terminate)
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        # A reply may hold what the locale cannot, and a failed write must be met while it can be reported.
+        sys.stdout.reconfigure(errors="replace", line_buffering=True)
     status = 0
     try:
         _check_arguments()
         app(prog_name="shardline")
     except SystemExit as end:
         status = int(end.code or 0)
-    except SetupError as error:
-        report_error(error)
+    except (SetupError, OSError) as error:
+        report_error(str(error) or repr(error))
         status = 1
     except Terminated:
         status = 128 + signal.SIGTERM

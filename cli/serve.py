@@ -49,6 +49,8 @@ def serve(
 
     if model is not None and file:
         raise SetupError("give MODEL or -f, not both")
+    if model is not None and model.lower().endswith((".yaml", ".yml")):
+        raise SetupError(f"{model} is not a model; give a rollout file as -f {model}")
     if model is None and (unused := engine.given() + ["--name"] * (name is not None)):
         raise SetupError(f"{unused[0]} needs MODEL" + (f"; with -f, set it in {file}" if file else ""))
     source = RolloutSource(file) if file else None

@@ -126,6 +126,7 @@ def test_a_busy_port_is_refused_and_nothing_is_left(tiny):
     ("arguments", "cause"),
     [
         ("serve --host 0.0.0.0 --grpc-port 0 --http-port 0", "needs an API key"),
+        ("serve a.yaml", "as -f a.yaml"),
         ("serve org/model -f a.yaml", "not both"),
         ("serve -f a.yaml --kv exact", "--kv needs MODEL; with -f, set it in a.yaml"),
         ("serve --api-keys-file /dev/null", "holds no key"),
@@ -144,6 +145,14 @@ def test_a_line_that_is_more_than_a_key_is_refused_and_not_quoted(tmp_path, line
     message = refusal("serve", *ANY_PORTS, "--api-keys-file", tmp_path / "keys")
     assert "keys:3: a key must be" in message
     assert "secret" not in message
+
+
+def test_output_that_cannot_be_written_as_it_is_ends_without_a_traceback(server, tiny, tmp_path):
+    with open("/dev/full", "wb") as full:
+        assert "No space left" in refusal("status", "--json", env=server.env, stdout=full)
+    (tmp_path / "a.yaml").write_text(f"name: café\nmodel: {tiny}", encoding="utf-8")
+    plain = server.env | {"PYTHONIOENCODING": "ascii"}
+    assert "caf?" in shardline("plan", "-f", tmp_path / "a.yaml", env=plain).out
 
 
 def test_a_server_that_is_not_there_is_reported():
