@@ -70,6 +70,8 @@ class Connection:
         self._addresses = [address.strip() for address in listed if address.strip()]
         if not self._addresses:
             raise InvalidArgumentError("addresses: give at least one HOST:PORT")
+        if any(address.lower().startswith(("http://", "https://")) for address in self._addresses):
+            raise InvalidArgumentError("addresses: give the gRPC port as HOST:PORT, not a URL")
         user, admin = _bearer("api_key", api_key), _bearer("admin_key", admin_key)
         self._metadata, self._admin_metadata = user or admin, admin or user
         self._credentials = None

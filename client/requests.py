@@ -101,6 +101,8 @@ def _json(value: Any) -> str:
 
 
 def _message(message: Mapping[str, Any]) -> pb.Message:
+    if not isinstance(message, Mapping):
+        raise TypeError('give a list of mappings, such as [{"role": "user", "content": "Hi"}]')
     fields = {name: value for name, value in message.items() if value is not None and name not in _UNREAD}
     if isinstance(parts := fields.get("content"), list):
         if any(part["type"] != "text" for part in parts):

@@ -121,6 +121,8 @@ def _free_text_rules(tool_format: ToolFormat | None, parallel: bool) -> dict[str
 
 def _reason(error: str) -> str:
     """llguidance's message, without its excerpt of the grammar that the schema was wrapped in."""
+    if error.startswith("NoExtensionBias"):
+        return "the schema allows no way to go on, as when it refers only to itself"
     lines = [line.strip() for line in error.splitlines() if not re.match(r"\s*(\d*\s*\||\^|<non-verb)", line)]
     return " ".join(lines).rpartition("compile JSON schema: ")[2].strip()[:300]
 

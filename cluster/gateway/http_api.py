@@ -57,6 +57,7 @@ class HttpApi:
             middleware=[] if service.keys.required else [Middleware(_NoWebPages)],
             exception_handlers=dict.fromkeys((HTTPException, RequestError, Exception), _refusal),
         )
+        self.app.add_exception_handler(404, _no_such_endpoint)
 
     def _tenant(self, request: Request) -> bytes:
         return self._service.keys.tenant(request.headers.get("authorization", ""))
@@ -205,6 +206,12 @@ async def _body(request: Request) -> bytes:
 
 def _json(value: Json, status: int = 200, headers: dict[str, str] | None = None) -> Response:
     return Response(dump(value), status, headers, media_type="application/json")
+
+
+def _no_such_endpoint(request: Request, _: Exception) -> Response:
+    served = "/v1/chat/completions, /v1/completions, /v1/models, /health and /metrics"
+    problem = f"{quote(request.scope['path'])} is not an endpoint here; they are {served}"
+    return _refusal(request, HTTPException(404, problem))
 
 
 def _refusal(_: Request | None, error: Exception) -> Response:

@@ -150,3 +150,11 @@ def test_a_reply_message_from_openai_serves_as_history(served):
     plain = {"role": "assistant", "content": "Hello"}
     dumped = plain | {"annotations": [], "refusal": None, "audio": None, "tool_calls": None}
     assert served.sdk.tokenize(messages=[dumped]) == served.sdk.tokenize(messages=[plain])
+
+
+def test_common_slips_are_told_what_to_give(served):
+    with pytest.raises(sdk.InvalidArgumentError, match="HOST:PORT, not a URL"):
+        sdk.Client(served.url)
+    for messages in ("Hi", ["Hi"], {"role": "user", "content": "Hi"}):
+        with pytest.raises(sdk.InvalidArgumentError, match=r"^messages: .*give a list of mappings"):
+            served.sdk.generate(messages=messages)

@@ -74,6 +74,11 @@ def test_a_schema_cannot_loosen_its_own_enforcement(served):
         served.sdk.generate("Go", json_schema=schema)
 
 
+def test_a_schema_that_nothing_matches_is_refused_in_words(served):
+    with pytest.raises(InvalidArgumentError, match=r"json_schema: .*no way to go on"):
+        served.sdk.generate("Go", json_schema={"$ref": "#"})
+
+
 def test_a_slow_grammar_moves_off_the_event_loop(served, monkeypatch):
     threads, mask_after = set(), grammar.Guide.mask_after
 

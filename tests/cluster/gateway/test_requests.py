@@ -209,3 +209,9 @@ def test_dry_statistics_describe_the_reply(served):
         == expected
     )
     assert served.sdk.generate("Hi").dry is None
+
+
+def test_an_unknown_endpoint_lists_the_real_ones(served):
+    status, _, text = http(f"{served.url}/chat/completions", {})
+    assert status == 404
+    assert re.match("'/chat/completions' .* /v1/chat/completions", json.loads(text)["error"]["message"])
