@@ -4,9 +4,9 @@ import fcntl
 import json
 import os
 from pathlib import Path
-from typing import Literal
+from typing import Literal, Self
 
-from pydantic import BaseModel, ValidationError
+from pydantic import BaseModel, ValidationError, model_validator
 
 from shardline.cluster.tokens import Revision
 from shardline.config.engine import Device, ModelSource
@@ -54,6 +54,13 @@ class ModelRecord(BaseModel):
     count: int = 0  # replicas of the serving revision
     transition: Transition | None = None
     deleting: list[str] | None = None  # the tickets that wait for the model to be gone
+
+    @model_validator(mode="after")
+    def _names_its_own_revisions(self) -> Self:
+        named = {self.serving, self.previous, self.transition and self.transition.target}
+        if not named <= {None, *range(1, len(self.revisions) + 1)}:
+            raise ValueError("it names a revision that it does not have")
+        return self
 
 
 class Given(BaseModel):

@@ -222,7 +222,8 @@ def test_stored_state_round_trips_and_a_damaged_or_newer_file_is_refused(tmp_pat
     file.write(state)
     assert file.read() == state
     whole = file.path.read_text()
-    for text, cause in [(whole[:99], "damaged"), ("[]", "damaged"), ('{"format": 2}', "format 2")]:
+    damaged = whole[:99], "[]", whole.replace('"serving": 1', '"serving": 7')
+    for text, cause in [*((text, "damaged") for text in damaged), ('{"format": 2}', "format 2")]:
         file.path.write_text(text)
         with pytest.raises(SetupError, match=cause):
             file.read()
