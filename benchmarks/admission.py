@@ -50,7 +50,7 @@ def main() -> None:
     parser.add_argument("--model", default=MODEL)
     parser.add_argument("--kv", default="balanced", choices=["strict", "balanced", "aggressive"])
     parser.add_argument("--context", type=int, default=8192)
-    parser.add_argument("--exact-requests", type=int, default=3, help="how many the pool holds under exact")
+    parser.add_argument("--exact-requests", type=int, default=6, help="how many the pool holds under exact")
     parser.add_argument("--threads", type=int, default=os.cpu_count())
     options = parser.parse_args()
 
