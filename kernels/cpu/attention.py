@@ -5,7 +5,6 @@ a prompt is cut along its tokens, and a decode along its pages, so that both spr
 cuts fall depends on the sequence alone. Scores are in base 2.
 """
 
-from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial, reduce
 from typing import ClassVar
@@ -17,7 +16,7 @@ from shardline.kernels.batch import PAGE_TOKENS, Batch
 from shardline.kernels.cpu.compiler import INT, REAL, Arguments, Kernel
 from shardline.kernels.cpu.ir import F32, I8, I16, I32, I64, Operand, Pointer, Value
 from shardline.kernels.cpu.isa import LOG2_E, Vectors
-from shardline.kernels.cpu.tiles import Row, Tile
+from shardline.kernels.cpu.tiles import Prefetch, Rows, Tile
 from shardline.kernels.pages.layout import EARLY_REACH, KEYS, NEAR_PAGES, VALUES, project_rank
 
 NO_WINDOW = 1 << 30
@@ -28,7 +27,9 @@ _TILE_ROWS = 6  # queries whose sums are held in registers together
 _STATE = 16  # floats after a partial result: its running maximum, total and reach, padded to a cache line
 _SLACK = 6.0  # the running maximum may trail the true one by this much, so it is seldom rescaled
 _NEGLIGIBLE = -40.0  # smaller weights count as 0, so that their squares are never subnormal
+_TILES_AHEAD, _ENTRIES_AHEAD = 2, 4  # pages by which prefetching leads
 RUN_FIELDS, PIECE_FIELDS = 4, 7
+_PAGE_FIELDS = 3, 4, 5  # of a piece: where its page list starts, its first page and its end
 
 
 def plan_runs(batch: Batch) -> list[tuple[int, ...]]:
@@ -184,9 +185,7 @@ class Pieces(_Geometry):
     def emit(self, code: Vectors, given: Arguments, task: Value, scratch: Pointer) -> None:
         size, group, head = self.size, self.group, task % given.kv
         piece = given.pieces + task // given.kv * PIECE_FIELDS
-        token, count, position, page_list, first_page, last_page, result = (
-            piece[i] for i in range(PIECE_FIELDS)
-        )
+        token, count, position, _, first_page, last_page, result = (piece[i] for i in range(PIECE_FIELDS))
         expanded, spare, queries = (scratch + i * size * PAGE_TOKENS for i in range(3))
         sums = queries + self._rows * size
         scores = sums + self._rows * size
@@ -203,32 +202,29 @@ class Pieces(_Geometry):
             self.put(code, sums + row * size, [zero] * (size // code.lanes))
             totals[row * _STATE], reaches[row * _STATE], peaks[row] = zero, zero, -1e30
 
-        def tile(page: Value, kind: int) -> Tile:
-            entry = given.directory[given.pages[page_list + page] * given.tiles + 2 * head + kind]
-            return Tile(code, given.arena, entry, kind, size)
+        entries = partial(self._entries, code, given, task)
 
         def multiply(page: Value, kind: int, left: Pointer, out: Pointer, depth: Operand) -> None:
-            this, ahead = tile(page, kind), tile(code.min(page + 1, last_page - 1), kind)
+            this, ahead = (
+                Tile(code, given.arena, entries(page + n)[kind], kind, size) for n in (0, _TILES_AHEAD)
+            )
             product = partial(self._multiply, code, this, depth)
             shared = code.variable(rows > _TILE_ROWS) if group <= _TILE_ROWS else code.variable(rows > 0)
             shared.value = shared.value | (count > 1)
             if group <= _TILE_ROWS:
                 with code.when(~shared.value):
-                    direct = partial(product, left, out, group, ahead.prefetch_row)
+                    direct = partial(product, left, out, group, ahead.prefetch)
                     this.read_common(direct, lambda: setattr(shared, "value", 1))
             with code.when(shared.value):
-                this.expand(
-                    expanded, spare, given.bases + head * project_rank(size) * size, ahead.prefetch_row
-                )
+                this.expand(expanded, spare, given.bases + head * project_rank(size) * size, ahead.prefetch)
                 with code.loop(0, rows, _TILE_ROWS) as row:
                     some = left + row * this.depth, out + row * this.width
-                    product(
-                        *some, _TILE_ROWS, None, lambda r: lambda at: expanded.vector(r * this.width + at)
-                    )
+                    product(*some, _TILE_ROWS, None, Rows.floats(expanded, this.width))
 
         oldest = code.max(position - given.window + 1, 0) // PAGE_TOKENS
         with code.loop(code.max(first_page, oldest), last_page) as page:
             newest = position - page * PAGE_TOKENS  # the slot of the first query's own token
+            entries(page + _ENTRIES_AHEAD).prefetch()
             multiply(page, KEYS, queries, scores, size)
             with (
                 code.when((newest < PAGE_TOKENS - 1) | (newest + count > given.window)),
@@ -247,13 +243,28 @@ class Pieces(_Geometry):
             out[size], out[size + 1] = peaks[row], totals.vector(row * _STATE).sum()
             out[size + 2] = reaches.vector(row * _STATE).sum()
 
+    def _entries(self, code: Vectors, given: Arguments, task: Value, page: Value) -> Pointer:
+        """Where the directory has a page's keys and values. Past a task's last page come the next task's."""
+
+        def pages_of(task: Value) -> list[Value]:
+            return [given.pieces[task // given.kv * PIECE_FIELDS + field] for field in _PAGE_FIELDS]
+
+        (own_list, _, end), (next_list, next_first, next_end) = pages_of(task), pages_of(given.next_task)
+        later = next_list + code.min(next_first + page - end, next_end - 1)
+        place = code.select(page < end, own_list + page, later)
+        head = code.select(page < end, task % given.kv, given.next_task % given.kv)
+        return given.directory + given.pages[place] * given.tiles + 2 * head
+
     def _multiply(
         self, code: Vectors, tile: Tile, depth: Operand, left: Pointer, out: Pointer, rows: int,
-        each_row: Callable[[Value], None] | None, right: Row,
+        prefetch: Prefetch | None, right: Rows,
     ) -> None:  # fmt: skip
         """out = left @ right for keys, and out += left @ right for values."""
         vectors, room = tile.width // code.lanes, min(8, (code.isa.registers - 2) // (rows + 1))
         across = max(n for n in range(1, room + 1) if vectors % n == 0)
+        shifts: list[Value] = []
+        if right.factors:
+            left, shifts = self._fold(code, left, rows, tile.depth, *right.factors)
         with code.loop(0, tile.width, across * code.lanes) as start:
             columns = [start + i * code.lanes for i in range(across)]
             places = [[row * tile.width + at for at in columns] for row in range(rows)]
@@ -261,17 +272,29 @@ class Pieces(_Geometry):
                 [code.variable(code.splat(0.0) if tile.kind == KEYS else out.vector(at)) for at in row]
                 for row in places
             ]
-            with code.loop(0, depth) as inner:
-                if each_row:
-                    each_row(inner)
-                parts = list(map(right(inner), columns))
-                for row, totals in enumerate(held):
-                    factor = code.splat(left[row * tile.depth + inner])
-                    for total, part in zip(totals, parts, strict=True):
-                        total.value = code.fma(part, factor, total.value)
-            for row_places, totals in zip(places, held, strict=True):
-                for at, total in zip(row_places, totals, strict=True):
-                    out[at] = total.value
+            with code.loop(0, depth, right.band) as first:
+                if prefetch:
+                    prefetch(first, right.band)
+                for inner, parts in enumerate(zip(*(right.read(first, at) for at in columns), strict=True)):
+                    for row, totals in enumerate(held):
+                        factor = code.splat(left[row * tile.depth + first + inner])
+                        for total, part in zip(totals, parts, strict=True):
+                            total.value = code.fma(part, factor, total.value)
+            for row, totals in enumerate(held):
+                for at, total in zip(places[row], totals, strict=True):
+                    out[at] = total.value + shifts[row] if shifts else total.value
+
+    def _fold(
+        self, code: Vectors, left: Pointer, rows: int, depth: int, scales: Pointer, offsets: Pointer
+    ) -> tuple[Pointer, list[Value]]:
+        """`left` times a tile's scales, and what the tile's offsets add to each row of the product."""
+        scaled, shifts = code.stack(F32, rows * depth), [code.variable(code.splat(0.0)) for _ in range(rows)]
+        with code.loop(0, depth, code.lanes) as at:
+            for row, shift in enumerate(shifts):
+                part = left.vector(row * depth + at)
+                scaled[row * depth + at] = part * scales.vector(at)
+                shift.value = code.fma(part, offsets.vector(at), shift.value)
+        return scaled, [shift.value.sum() for shift in shifts]
 
     def _hide(self, code: Vectors, scores: Pointer, own: Value, window: Value) -> None:
         with code.loop(0, PAGE_TOKENS, code.lanes) as at:

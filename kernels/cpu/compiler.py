@@ -18,7 +18,7 @@ from numpy.typing import NDArray
 from shardline.kernels.cpu.ir import F32, I32, I64, Pointer, Type, Value
 from shardline.kernels.cpu.isa import Isa, Vectors, supported
 
-Arguments = Any  # a namespace with a Value or Pointer for each of a kernel's ARGUMENTS
+Arguments = Any  # a namespace with a Value or Pointer for each of a kernel's ARGUMENTS, and `next_task`
 INT, REAL = "int", "real"
 
 
@@ -45,15 +45,18 @@ class Kernel:
 
 
 def generate(module: Any, kernel: Kernel, isa: Isa) -> Any:
-    """Add `void kernel(arguments, task, scratch)` to an LLVM module."""
-    function = ir.Function(module, ir.FunctionType(ir.VoidType(), [I64] * 3), _name(kernel, isa))
+    """Add `void kernel(arguments, task, next_task, scratch)` to an LLVM module.
+
+    `next_task` is for prefetching: the one that this thread runs next, or this one if that is not known.
+    """
+    function = ir.Function(module, ir.FunctionType(ir.VoidType(), [I64] * 4), _name(kernel, isa))
     function.attributes.add("noinline")
     code = Vectors(ir.IRBuilder(function.append_basic_block()), isa)
     body = function.append_basic_block()
     code.builder.branch(body)  # the entry block is kept for stack slots
     code.builder.position_at_end(body)
-    block, task, scratch = (code.wrap(argument) for argument in function.args)
-    given = {}
+    block, task, next_task, scratch = (code.wrap(argument) for argument in function.args)
+    given: dict[str, Value | Pointer] = {"next_task": next_task}
     for index, (name, kind) in enumerate(kernel.ARGUMENTS.items()):
         word = code.address(block, I64)[index]
         if kind is REAL:
@@ -88,21 +91,21 @@ def compiled(kernel: Kernel, isa: Isa) -> Any:
     """The kernel as a C callback; see its `address`."""
 
     @intrinsic
-    def body(_: Any, block: Any, task: Any, scratch: Any) -> Any:
+    def body(_: Any, block: Any, task: Any, next_task: Any, scratch: Any) -> Any:
         def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> None:
             builder.call(generate(builder.module, kernel, isa), arguments)
 
-        return numba.void(block, task, scratch), emit
+        return numba.void(block, task, next_task, scratch), emit
 
     entry = cached(_entry, f"call_{_name(kernel, isa)}", {"_body": body})
-    return numba.cfunc("void(int64, int64, int64)", cache=True)(entry)
+    return numba.cfunc("void(int64, int64, int64, int64)", cache=True)(entry)
 
 
 _body: Any = None  # each copy of `_entry` is given its own
 
 
-def _entry(block: int, task: int, scratch: int) -> None:
-    _body(block, task, scratch)
+def _entry(block: int, task: int, next_task: int, scratch: int) -> None:
+    _body(block, task, next_task, scratch)
 
 
 def _name(kernel: Kernel, isa: Isa) -> str:

@@ -11,6 +11,7 @@ from llvmlite import ir
 from shardline.kernels.cpu.ir import F32, HALF, I8, I16, I32, Code, Operand, Pointer, Value, like
 
 LOG2_E = math.log2(math.e)
+WHOLE, WHOLE_BITS = 1.5 * 2**23, 0x4B400000  # adding this float rounds to an integer, left in the low bits
 _EXP2 = (1.0, 0.69314718, 0.24022212, 0.05550327, 0.00967077, 0.00133953)  # 2^x within 3e-6 for |x| <= 0.5
 
 
@@ -22,7 +23,12 @@ class Isa:
     registers: int
     dot: Literal["vnni", "maddubs", "sdot", "widen"]
     converts_half: bool = True
+    fuses: bool = True  # whether a multiply-add rounds once
     bfloat_dot: bool = False
+
+    def dot_removes_zero(self, bits: int) -> bool:
+        """Whether `Vectors.dot` has already taken 128 from each code."""
+        return bits == 8 and self.dot != "vnni"
 
 
 _AVX2 = ("avx2", "fma", "f16c")
@@ -35,7 +41,7 @@ ISAS = {  # best first
         Isa("avx-vnni", (*_AVX2, "avxvnni"), 8, 16, "vnni"),
         Isa("avx2", _AVX2, 8, 16, "maddubs"),
         Isa("arm-dot", ("neon", "dotprod"), 4, 32, "sdot"),
-        Isa("portable", (), 4, 16, "widen", converts_half=False),
+        Isa("portable", (), 4, 16, "widen", converts_half=False, fuses=False),
     )
 }
 
@@ -74,10 +80,6 @@ class Vectors(Code):
                 products = (codes.cast("sext", I16) * inputs.cast("sext", I16)).cast("sext", I32)
                 total = sum((products.shuffle(range(i, 4 * self.lanes, 4)) for i in range(4)), total)
         return total
-
-    def dot_removes_zero(self, bits: int) -> bool:
-        """Whether `dot` has already taken 128 from each code."""
-        return bits == 8 and self.isa.dot != "vnni"
 
     def _dot_in_halves(self, total: Value, pairs: list[tuple[Value, Value]], bits: int) -> Value:
         shorts = ir.VectorType(I16, 2 * self.lanes)
@@ -120,12 +122,20 @@ class Vectors(Code):
 
     def round(self, value: Value) -> Value:
         """To the nearest whole number, for sizes below 2^22."""
-        return value + 1.5 * 2**23 - 1.5 * 2**23
+        return value + WHOLE - WHOLE
+
+    def whole_times(self, biased: Value, scale: Value) -> Value:
+        """An integer below 2^22 that has WHOLE_BITS added, times a scale of at most 22 significant bits.
+
+        As a float it is WHOLE plus the integer, so it needs no conversion, and no bit of the result changes.
+        """
+        real = biased.view(self.reals)
+        return self.fma(real, scale, scale * -WHOLE) if self.isa.fuses else (real - WHOLE) * scale
 
     def exp2(self, x: Value, floor: float = -125.0) -> Value:
         """2^x for x up to 126, and exactly 0 below `floor`."""
-        shifted = x + 1.5 * 2**23  # the nearest integer lands in the low bits
-        fraction = x - (shifted - 1.5 * 2**23)
+        shifted = x + WHOLE
+        fraction = x - (shifted - WHOLE)
         power = reduce(
             lambda total, term: self.fma(total, fraction, term), _EXP2[-2::-1], self.splat(_EXP2[-1])
         )

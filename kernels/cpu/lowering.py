@@ -18,7 +18,7 @@ from shardline.kernels.host import HostPages, lazy_bytes
 from shardline.kernels.program import Attend, Buffer, Embed, Gather, Program, Project, Sample
 from shardline.kernels.weights import Matrix
 
-_TASKS_PER_THREAD = 4  # of one product: few, so that each streams a long run of weights
+_TASKS_PER_THREAD = 2  # of one product: few, so that each streams a long run of weights
 
 
 class Count(IntEnum):

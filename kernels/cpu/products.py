@@ -1,8 +1,8 @@
 """Matrix products on packed weights, the input rows they take, and the embedding look-up.
 
 Inputs are laid out [tile of tokens][block of 32 columns][token], so a tile is read as one stream. A *record*
-is one token's block: floats for dense weights; for coded weights 32 int8 values, their scale, and the sums
-that account for the weights' zero point or minimum.
+is one token's block: floats for dense weights; for coded weights 32 int8 values, their scale, their scaled
+sum for the weights' minimum, and the start of each group's dot product, which takes out their zero point.
 """
 
 from dataclasses import dataclass
@@ -11,13 +11,13 @@ from typing import ClassVar, Literal
 
 from shardline.kernels.cpu.compiler import INT, REAL, Arguments, Kernel
 from shardline.kernels.cpu.ir import F32, I8, I16, I32, I64, Operand, Pointer, Value, Variable
-from shardline.kernels.cpu.isa import LOG2_E, Isa, Vectors
+from shardline.kernels.cpu.isa import LOG2_E, WHOLE, WHOLE_BITS, Isa, Vectors
 from shardline.kernels.cpu.panels import BLOCK, VECTORS, Panels
 from shardline.kernels.weights import Layout
 
 STORE, ADD, GATE = range(3)  # what a product does with `out`: replace it, add to it, or multiply by its SiLU
 ROWS_PER_TASK = 8
-_SCALE, _SCALED_SUM, _MINUS_SUM, _MINUS_FIRST_HALF = range(8, 12)  # words of an int8 record, after the values
+_SCALE, _SCALED_SUM, _STARTS = range(8, 11)  # words of an int8 record, after the values
 _PREFETCH_BYTES = 4096
 _INPUT_BYTES = 384 << 10  # of input that is kept in the L2 cache while the panels pass
 
@@ -26,11 +26,14 @@ _INPUT_BYTES = 384 << 10  # of input that is kept in the L2 cache while the pane
 class Inputs:
     kind: Literal["int8", "bfloat16", "float32"]
     tile: int
+    zero: int = 0  # of the weights' codes, where the dot product leaves it in
+    groups: int = 1  # per block
 
     @classmethod
     def for_layout(cls, layout: Layout, isa: Isa) -> "Inputs":
         if not layout.dense:
-            return cls("int8", 4)
+            zero = 0 if isa.dot_removes_zero(layout.bits) else layout.zero
+            return cls("int8", 4, zero, BLOCK // layout.group)
         paired = layout.dense == "bfloat16" and isa.bfloat_dot
         return cls("bfloat16" if paired else "float32", isa.registers // 4)
 
@@ -84,11 +87,13 @@ class Prepare(Kernel):
                 1 / 127
             )
             inverse = 1.0 / code.max(scale, 1e-30)
-            # Adding 1.5 * 2^23 rounds to an integer and leaves it in the low bits.
-            parts = [code.fma(part, inverse, 1.5 * 2**23).view(code.ints) - 0x4B400000 for part in parts]
-            total, first = (reduce(Value.__add__, some).sum() for some in (parts, parts[: len(parts) // 2]))
-            record.to(F32)[_SCALE], record.to(F32)[_SCALED_SUM] = scale, scale * total.real()
-            record.to(I32)[_MINUS_SUM], record.to(I32)[_MINUS_FIRST_HALF] = -total, -first
+            parts = [code.fma(part, inverse, WHOLE).view(code.ints) - WHOLE_BITS for part in parts]
+            size = len(parts) // self.inputs.groups
+            sums = [reduce(Value.__add__, parts[at : at + size]).sum() for at in range(0, len(parts), size)]
+            record.to(F32)[_SCALE] = scale
+            record.to(F32)[_SCALED_SUM] = scale * reduce(Value.__add__, sums).real()
+            for group, total in enumerate(sums):  # the first is ready for `Vectors.whole_times`
+                record.to(I32)[_STARTS + group] = (0 if group else WHOLE_BITS) - total * self.inputs.zero
         elif self.inputs.kind == "bfloat16":
             record, parts = record.to(I16), [(part.view(code.ints) + 0x8000) >> 16 for part in parts]
         else:
@@ -223,24 +228,17 @@ class Product(Kernel):
                 scale = panels.factor(code, span, within * groups + group, vector)
                 for token, record in enumerate(inputs):
                     pairs = [(codes[vector], values[token]) for codes, values in rounds]
-                    dot = code.dot(self._zero_term(code, record, group), pairs, layout.bits).real()
-                    scaled[token, vector] = (
-                        code.fma(dot, scale, scaled[token, vector]) if group else dot * scale
-                    )
+                    dot = code.dot(code.splat(record.to(I32)[_STARTS + group]), pairs, layout.bits)
+                    if group:
+                        scaled[token, vector] = code.fma(dot.real(), scale, scaled[token, vector])
+                    else:
+                        scaled[token, vector] = code.whole_times(dot, scale)
         for (token, vector), value in scaled.items():
             total, record = totals[token][vector], inputs[token].to(F32)
             total.value = code.fma(value, record[_SCALE], total.value)
             if layout.affine:
                 minimum = panels.factor(code, span, within, vector, minimum=True)
                 total.value = code.fma(minimum, record[_SCALED_SUM], total.value)
-
-    def _zero_term(self, code: Vectors, record: Pointer, group: int) -> Value:
-        """What the codes' zero point takes from a group's dot product."""
-        layout = self.panels.layout
-        if layout.affine or code.dot_removes_zero(layout.bits):
-            return code.splat(0)
-        total, first = (code.splat(record.to(I32)[word]) for word in (_MINUS_SUM, _MINUS_FIRST_HALF))
-        return (total if layout.group == BLOCK else total - first if group else first) * layout.zero
 
 
 @dataclass(frozen=True)

@@ -102,8 +102,10 @@ def _work(
                 _yield_core()
         if over:
             return
-        for task in range(ticket - tickets[phase], tasks[phase], tickets[phase + 1] - tickets[phase]):
-            _call(calls[0, phase], calls[1, phase], task, np.int64(scratch.ctypes.data))
+        stride = tickets[phase + 1] - tickets[phase]
+        for task in range(ticket - tickets[phase], tasks[phase], stride):
+            next_task = task + stride if task + stride < tasks[phase] else task
+            _call(calls[0, phase], calls[1, phase], task, next_task, np.int64(scratch.ctypes.data))
         _increment(base + _DONE)
 
 
@@ -138,9 +140,9 @@ def _yield_core(_: Any) -> Any:
 
 
 @intrinsic
-def _call(_: Any, function: Any, block: Any, task: Any, scratch: Any) -> Any:
+def _call(_: Any, function: Any, block: Any, task: Any, next_task: Any, scratch: Any) -> Any:
     def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> None:
-        kind = ir.FunctionType(ir.VoidType(), [I64] * 3).as_pointer()
+        kind = ir.FunctionType(ir.VoidType(), [I64] * 4).as_pointer()
         builder.call(builder.inttoptr(arguments[0], kind), arguments[1:])
 
-    return numba.void(function, block, task, scratch), emit
+    return numba.void(function, block, task, next_task, scratch), emit

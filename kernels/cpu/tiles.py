@@ -1,8 +1,8 @@
-"""Reads KV tiles of every mode (see `pages/layout.py`), a row of float32 vectors at a time."""
+"""Reads KV tiles of every mode (see `pages/layout.py`), as float32 vectors."""
 
 from collections.abc import Callable
 from contextlib import ExitStack
-from typing import Any
+from dataclasses import dataclass
 
 from shardline.config.modes import Scheme
 from shardline.kernels.batch import PAGE_TOKENS
@@ -17,7 +17,21 @@ from shardline.kernels.pages.layout import (
     tile_shape,
 )
 
-Row = Callable[[Value], Callable[[Operand], Value]]  # row -> first column -> vector
+_BAND = 4  # rows of codes that always fit in a word
+Prefetch = Callable[[Value, int], None]  # called as reading gets to (row, count of rows)
+
+
+@dataclass(frozen=True)
+class Rows:
+    """A tile's values, `band` rows at a time. With `factors`, each row has yet to be scaled and offset."""
+
+    read: Callable[[Value, Operand], list[Value]]  # (first row, first column) -> a vector of each row
+    band: int = 1
+    factors: tuple[Pointer, Pointer] | None = None
+
+    @classmethod
+    def floats(cls, source: Pointer, width: int) -> "Rows":
+        return cls(lambda row, at: [source.vector(row * width + at)])
 
 
 class Tile:
@@ -37,14 +51,14 @@ class Tile:
             F32
         )
 
-    def read_common(self, use: Callable[[Row], None], otherwise: Callable[[], None]) -> None:
+    def read_common(self, use: Callable[[Rows], None], otherwise: Callable[[], None]) -> None:
         """Emit `use` once for each of the modes that the built-in tiers pick, reading the stored bytes."""
         code = self.code
-        readers: list[tuple[Value, Callable[[], Row]]] = [
+        readers: list[tuple[Value, Callable[[], Rows]]] = [
             (self.is_any(Scheme.AFFINE, Scheme.SYMMETRIC), lambda: self._uniform(self.depth)),
             (
                 self.is_any(Scheme.FLOAT16),
-                lambda: lambda row: lambda at: code.halves(self.data, row * self.width + at),
+                lambda: Rows(lambda row, at: [code.halves(self.data, row * self.width + at)]),
             ),
         ]
         with ExitStack() as others:
@@ -55,28 +69,24 @@ class Tile:
                 others.enter_context(no)
             otherwise()
 
-    def expand(self, out: Pointer, spare: Pointer, basis: Pointer, each_row: Callable[[Value], None]) -> None:
+    def expand(self, out: Pointer, spare: Pointer, basis: Pointer, prefetch: Prefetch) -> None:
         """Write the tile to `out` as float32. `spare` has room for another; `basis` is the head's, for M4."""
         self.read_common(
-            lambda rows: self._write(rows, out, self.depth, each_row), lambda: self._rare(out, spare, basis)
+            lambda rows: self._write(rows, out, self.depth, prefetch), lambda: self._rare(out, spare, basis)
         )
 
     def _rare(self, out: Pointer, spare: Pointer, basis: Pointer) -> None:
         code = self.code
         with code.when(self.is_any(Scheme.FLOAT32)):
-            self._write(
-                lambda row: lambda at: self.data.to(F32).vector(row * self.width + at), out, self.depth
-            )
+            self._write(Rows.floats(self.data.to(F32), self.width), out, self.depth)
         with code.when(self.is_any(Scheme.INT8)):
             scales = self._factors(self.depth, 0, PAGE_TOKENS)
 
-            def int8(row: Value) -> Any:
-                codes = self._codes(row)
-                return lambda at: (
-                    (codes(at) - 128).real() * (scales.vector(at) if self.kind == KEYS else scales[row])
-                )
+            def int8(row: Value, at: Operand) -> list[Value]:
+                scale = scales.vector(at) if self.kind == KEYS else scales[row]
+                return [((self._stream(row, at) & 255) - 128).real() * scale]
 
-            self._write(int8, out, self.depth)
+            self._write(Rows(int8), out, self.depth)
         with code.when(self.is_any(Scheme.LUT, Scheme.TURBO3)):
             self._looked_up(out)
         if self.kind == KEYS:
@@ -85,17 +95,19 @@ class Tile:
             with code.when(self.is_any(Scheme.SKETCH, Scheme.PROJECT)):
                 self._low_rank(out, spare, basis)
 
-    def _write(
-        self, rows: Row, out: Pointer, depth: Operand, each_row: Callable[[Value], None] | None = None
-    ) -> None:
-        code, run = self.code, min(self.width, 32)
-        with code.loop(0, depth) as row:
-            vector = rows(row)
-            if each_row:
-                each_row(row)
-            with code.loop(0, self.width, run if self.width > 4 * code.lanes else self.width) as start:
-                for at in range(0, run if self.width > 4 * code.lanes else self.width, code.lanes):
-                    out[row * self.width + start + at] = vector(start + at)
+    def _write(self, rows: Rows, out: Pointer, depth: Operand, prefetch: Prefetch | None = None) -> None:
+        code = self.code
+        run = 32 if self.width > 4 * code.lanes else self.width
+        with code.loop(0, depth, rows.band) as first:
+            if prefetch:
+                prefetch(first, rows.band)
+            factors = [[each[first + i] for each in rows.factors or ()] for i in range(rows.band)]
+            with code.loop(0, self.width, run) as start:
+                for at in (start + offset for offset in range(0, run, code.lanes)):
+                    for i, value in enumerate(rows.read(first, at)):
+                        out[(first + i) * self.width + at] = (
+                            code.fma(value, *factors[i]) if rows.factors else value
+                        )
 
     def _halves(self, rows: Operand) -> Pointer:
         """The float16 fields, which follow the codes."""
@@ -108,26 +120,36 @@ class Tile:
             found[at] = code.halves(self._halves(rows), skip + at)
         return found
 
-    def _codes(self, row: Value) -> Callable[[Operand], Value]:
-        start, words = row * self.bits, self.data.to(I32)
-        low, high = words + (start >> 5) * self.width, words + (start + self.bits - 1 >> 5) * self.width
-        shift, mask = self.code.splat(start), self.code.splat((1 << self.bits) - 1)
-        return lambda at: self.code.math("fshr", high.vector(at), low.vector(at), shift) & mask
+    def _stream(self, row: Value, at: Operand, rows: int = 1) -> Value:
+        """Some columns' bits from this row's on. Above those of `rows` rows they are arbitrary."""
+        start, words = row * self.bits, self.data.to(I32) + at
+        low, high = ((bit >> 5) * self.width for bit in (start, start + rows * self.bits - 1))
+        return self.code.math("fshr", words.vector(high), words.vector(low), self.code.splat(start))
 
-    def _uniform(self, rows: Operand) -> Row:
-        code, half = self.code, ((1 << self.bits) - 1).real() * 0.5
+    def _uniform(self, rows: Operand) -> Rows:
+        """A band's codes are masked where they lie, and each row's scale makes up for its place.
+
+        The last row's are moved down one place first, clear of the sign bit.
+        """
+        code, top = self.code, (1 << self.bits) - 1
+        places = [min(row, _BAND - 2) for row in range(_BAND)]
+        worth = (1 << code.constant(places * (code.lanes // _BAND)) * self.bits).real()
         scales, offsets = code.stack(F32, self.depth), code.stack(F32, self.depth)
-        centred = ~self.is_any(Scheme.SYMMETRIC)
+        centred, inverse = ~self.is_any(Scheme.SYMMETRIC), 1.0 / worth
         with code.loop(0, rows, code.lanes) as at:
-            scales[at] = scale = code.halves(self._halves(rows), at)
+            scale = code.halves(self._halves(rows), at)
             centre = code.halves(self._halves(rows), code.select(centred, rows, 0) + at)
-            offsets[at] = code.fma(scale, -half, code.select(centred, centre, 0.0))
+            scales[at] = scale * inverse
+            offsets[at] = code.fma(scale, top.real() * -0.5, code.select(centred, centre, 0.0))
 
-        def read(row: Value) -> Callable[[Operand], Value]:
-            codes, scale, offset = self._codes(row), scales[row], offsets[row]
-            return lambda at: code.fma(codes(at).real(), scale, offset)
+        def read(first: Value, at: Operand) -> list[Value]:
+            word = self._stream(first, at, _BAND)
+            words = [word] * (_BAND - 1) + [word >> self.bits]
+            return [
+                (each & top << place * self.bits).real() for each, place in zip(words, places, strict=True)
+            ]
 
-        return read
+        return Rows(read, _BAND, (scales, offsets))
 
     def _looked_up(self, out: Pointer) -> None:
         code, scales = self.code, self._factors(self.depth, 0, self.depth)
@@ -136,7 +158,8 @@ class Tile:
             table[index] = level
         with code.when(self.is_any(Scheme.LUT)), code.loop(0, LUT_ENTRIES, code.lanes) as at:
             table[at] = code.halves(self._halves(self.depth), self.depth + at)
-        self._write(lambda row: lambda at: self._codes(row)(at).view(code.reals), out, self.depth)
+        mask = (1 << self.bits) - 1
+        self._write(Rows(lambda row, at: [(self._stream(row, at) & mask).view(code.reals)]), out, self.depth)
         with code.loop(0, self.depth) as row, code.loop(row * self.width, (row + 1) * self.width) as at:
             out[at] = table[out.to(I32)[at]] * scales[row]
 
@@ -164,8 +187,13 @@ class Tile:
                 )
             out[row * self.width + at] = total.value
 
-    def prefetch_row(self, row: Value) -> None:
-        """Ask for this tile's bytes a little at a time, while the one before it is read."""
-        share = self.code.select(self.is_any(Scheme.FLOAT16), 2 * self.width, self.bits * self.width // 8 + 4)
-        for line in range(0, 2 * self.width, 64):
-            self.data.to(I8).prefetch(row * share + self.code.min(share, line))
+    def prefetch(self, row: Value, count: int) -> None:
+        """Ask for these rows' share of this tile's bytes, while an earlier tile is read."""
+        code = self.code
+        share = code.select(self.is_any(Scheme.FLOAT16), 2 * self.width, self.bits * self.width // 8 + 4)
+        part, sure = self.data.to(I8) + row * share, max(2, count * 3 // 4) * self.width  # enough for 5 bits
+        for line in range(0, sure, 64):
+            part.prefetch(code.min(share * count, line))
+        if count > 1:
+            with code.loop(sure, share * count, 64) as at:
+                part.prefetch(at)
