@@ -190,7 +190,7 @@ template <Kind KIND> DEVICE float share_tile(Tile tile, int tokens, const float*
     unit = read.unit;
     UNROLL for (int start = 0; start < HEAD_SIZE / 8; start += PROMPT_WARPS) {
       int i = start + warp_id();
-      if (i >= HEAD_SIZE / 8) break;
+      if (HEAD_SIZE / 8 % PROMPT_WARPS && i >= HEAD_SIZE / 8) break;  // a test here keeps the loads apart
       Quad quad = read(i / WIDE, i % WIDE);
       staged[i * 64 + lane_id()] = make_uint4(quad.even[0], quad.even[1], quad.odd[0], quad.odd[1]);
       staged[i * 64 + 32 + lane_id()] = make_uint4(quad.even[2], quad.even[3], quad.odd[2], quad.odd[3]);

@@ -25,6 +25,17 @@ DEVICE float half_unit(float largest) {
   return __uint_as_float((u32)min(max((int)(__float_as_uint(largest) >> 23) - 10, 30), 244) << 23);
 }
 
+// Calls `use(i, load(i))` for i = first, first + stride, ... below `end`, with BATCH loads in flight at a time.
+// A loop that is only unrolled keeps its test between the loads, and so waits for each before it starts the next.
+template <int BATCH, class Load, class Use> DEVICE void for_each_loaded(int first, int end, int stride, Load load, Use use) {
+  _Pragma("unroll 1") for (; first < end; first += BATCH * stride) {
+    decltype(load(0)) loaded[BATCH];
+    UNROLL for (int i = 0; i < BATCH; i++) loaded[i] = load(min(first + i * stride, end - 1));
+    UNROLL for (int i = 0; i < BATCH; i++)
+      if (first + i * stride < end) use(first + i * stride, loaded[i]);
+  }
+}
+
 struct Sum {
   template <class T> DEVICE T operator()(T a, T b) const { return a + b; }
 };

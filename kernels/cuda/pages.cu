@@ -51,7 +51,8 @@ struct StagedTile {
 template <Kind KIND> DEVICE int climb(char* data, const float* statistics, const Ladder& ladder, int& reasons) {
   constexpr int DEPTH = Shape<KIND>::DEPTH, WIDTH = Shape<KIND>::WIDTH, STRIDE = WIDTH + 2;
   u16* staged = block_shared<StagedTile>().values;
-  for (int i = threadIdx.x; i < DEPTH * WIDTH; i += blockDim.x) staged[i / WIDTH * STRIDE + i % WIDTH] = ((u16*)data)[i];
+  for_each_loaded<16>(threadIdx.x, DEPTH * WIDTH, blockDim.x, [&](int i) { return ((const u16*)data)[i]; },
+                      [&](int i, u16 value) { staged[i / WIDTH * STRIDE + i % WIDTH] = value; });
   __syncthreads();
   bool owns = threadIdx.x < DEPTH;
   u16* row = staged + threadIdx.x % DEPTH * STRIDE;

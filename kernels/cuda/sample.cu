@@ -25,15 +25,16 @@ struct Best {
   int id;
 };
 
-template <class Visit> DEVICE void for_each_id(int count, Visit visit) {
-  _Pragma("unroll 8") for (int id = threadIdx.x; id < count; id += blockDim.x) visit(id);
+constexpr int LOADS = 8;  // in flight per thread
+
+template <class Load, class Visit> DEVICE void for_each_id(int count, Load load, Visit visit) {
+  for_each_loaded<LOADS>(threadIdx.x, count, blockDim.x, load, visit);
 }
 
 // This thread's best that ranks below `after`. Ties go to the lowest id.
 template <class Logit> DEVICE Best own_best(int count, Logit logit, Best after = {INFINITE, -1}) {
   Best best = {-INFINITE, count};
-  for_each_id(count, [&](int id) {
-    float value = logit(id);
+  for_each_id(count, logit, [&](int id, float value) {
     bool below = value < after.value || (value == after.value && id > after.id);
     if (below && (value > best.value || best.id == count)) best = {value, id};
   });
@@ -53,8 +54,8 @@ template <class T, class Weight> DEVICE int locate(int count, T& target, Weight 
   while (count > 1) {
     int width = ceil_div(count, warp_count()), chosen = 0;
     T sum = 0, before = 0;
-    _Pragma("unroll 8") for (int i = warp_id() * width + lane_id(); i < min(count, (warp_id() + 1) * width); i += 32)
-      sum += weight(begin + i);
+    for_each_loaded<LOADS>(begin + warp_id() * width + lane_id(), begin + min(count, (warp_id() + 1) * width), 32, weight,
+                           [&](int, T own) { sum += own; });
     sum = warp_reduce(sum, Sum());
     __syncthreads();
     if (lane_id() == 0) sums[warp_id()] = sum;
@@ -87,10 +88,9 @@ template <class Logit, class Weight> DEVICE u32 find_cut(int count, Logit logit,
   _Pragma("unroll 1") for (int pass = 0; pass < 3; pass++) {
     int shift = max(21 - 11 * pass, 0), size = pass < 2 ? 2048 : 1024;
     __syncthreads();
-    for_each_id(size, [&](int bin) { bins[bin] = 0; });
+    for (int bin = threadIdx.x; bin < size; bin += blockDim.x) bins[bin] = 0;
     __syncthreads();
-    for_each_id(count, [&](int id) {
-      float value = logit(id);
+    for_each_id(count, logit, [&](int, float value) {
       u32 rank = rank_of(value), own = (rank & known) == prefix ? weight(value) : 0;
       if (own) atomicAdd(&bins[rank >> shift & (size - 1)], own);
     });
@@ -103,13 +103,14 @@ template <class Logit, class Weight> DEVICE u32 find_cut(int count, Logit logit,
 
 template <class Term> DEVICE float sum_over(int count, Term term) {
   float sum = 0.0f;
-  for_each_id(count, [&](int id) { sum += term(id); });
+  for_each_id(count, term, [&](int, float value) { sum += value; });
   return block_reduce(sum, Sum());
 }
 
 DEVICE int choose(const float* logits, int count, const Draw& draw) {
-  auto logit = [&](int id) {  // fminf turns a NaN into infinity
-    return draw.mask && !(draw.mask[id / 32] >> id % 32 & 1) ? -INFINITE : fminf(logits[id], INFINITE);
+  auto logit = [&](int id) {  // fminf turns a NaN into its ceiling. A branch here would keep the loads apart.
+    u32 allowed = draw.mask ? __ldg(draw.mask + (u32)id / 32) : ~0u;
+    return fminf(logits[id], allowed >> (id & 31) & 1 ? INFINITE : -INFINITE);
   };
   Best best = block_best(own_best(count, logit), count);
   if (fabsf(best.value) == INFINITE) return -1;
