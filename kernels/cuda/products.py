@@ -58,9 +58,10 @@ class Scratch:
 
         large = [op for op in ops if capacity[op.source.rows] > tuning.own_rows]
         heights = {op: _panel_height(op, tuning) for op in large}
+        self.capacity = capacity
         self.operand = largest(capacity[op.source.rows] * padded(op) * 2 for op in ops)
         self.factors = largest(rows * 4 for rows in capacity.values())
-        self.panel = largest(height * padded(op) * 2 for op, height in heights.items())
+        self.panel = largest(height * padded(op) * 2 for op, height in heights.items() if _expands(op))
         self.raw = largest(
             (1 + op.gated) * rows * capacity[op.source.rows] * 4 for op, rows in heights.items()
         )
@@ -69,10 +70,17 @@ class Scratch:
         self.counters = upload(device, np.zeros(self.blocks, np.uint32))
 
 
+def _expands(op: Project) -> bool:
+    """Whether cuBLAS needs the scratch tile, as it cannot read all of the matrices where they lie."""
+    return {matrix.layout.dense for matrix in op.matrices} not in ({"bfloat16"}, {"float16"})
+
+
 def _panel_height(op: Project, tuning: Tuning) -> int:
-    """How many rows of a matrix go to cuBLAS at once: equal parts that fit the scratch tile."""
-    fitting = tuning.panel_bytes // (2 * round_up(op.source.width, STEP_COLUMNS))
-    most = max(1, min(fitting, tuning.panel_rows // (1 + op.gated)) // TILE_ROWS)
+    """How many rows of a matrix go to cuBLAS at once in a full batch: equal parts that fit the scratch."""
+    fitting = tuning.panel_rows // (1 + op.gated)
+    if _expands(op):
+        fitting = min(fitting, tuning.panel_bytes // (2 * round_up(op.source.width, STEP_COLUMNS)))
+    most = max(1, fitting // TILE_ROWS)
     tiles = ceil_div(max(matrix.rows for matrix in op.matrices), TILE_ROWS)
     return ceil_div(tiles, ceil_div(tiles, most)) * TILE_ROWS
 
@@ -208,6 +216,8 @@ class Product:
 
     def _with_cublas(self, rows: int) -> Iterator[Launch]:
         height = _panel_height(self._op, self._tuning)
+        if not _expands(self._op):  # only the results take room, so fewer rows allow a taller panel
+            height *= self._scratch.capacity[self._op.source.rows] // rows
         groups = [self._matrices] if self._op.gated else [[matrix] for matrix in self._matrices]
         for matrices, column in zip(groups, self._columns, strict=False):
             for start in range(0, matrices[0].rows, height):

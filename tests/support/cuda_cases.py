@@ -72,7 +72,7 @@ CASES |= {
         projection, formats=["Q4_0", "Q4_0"], counts=(3, 9), rows=83, tuning=_SMALL_PANELS, gated=True
     ),
     "product-bfloat-panels": partial(
-        projection, formats=["BF16", "BF16"], counts=(9,), rows=83, tuning=_SMALL_PANELS, gated=True
+        projection, formats=["BF16", "BF16"], counts=(9, 64, 140), rows=83, tuning=_SMALL_PANELS, gated=True
     ),
 }
 

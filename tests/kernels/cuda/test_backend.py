@@ -24,6 +24,7 @@ from shardline.config.kv import TIERS
 from shardline.kernels.batch import Limits
 from shardline.kernels.cuda import probe
 from shardline.kernels.cuda.backend import CudaBackend, open_gpu
+from shardline.kernels.cuda.tuning import Tuning
 from shardline.kernels.reference import ReferenceBackend
 from shardline.workers.checkpoints import open_checkpoint
 from shardline.workers.decoder import build_program
@@ -126,6 +127,14 @@ def test_decodes_replay_graphs_that_were_captured_at_the_start(tmp_path):
     device = EmulatedGpu()
     generate(partial(CudaBackend, device=device), write_model(tmp_path), [(0, 3)], "q4_0")
     assert (device.captures, device.launched["graph"], device.launched["gemm"]) == (11, 12, 0)
+
+
+@pytest.mark.parametrize(("weights", "calls"), [("BF16", 1), ("F16", 1), ("Q4_0", 6)])
+def test_only_weights_that_need_expanding_go_to_cublas_in_small_panels(weights, calls):
+    device, tuning = EmulatedGpu(), Tuning(own_rows=8, panel_rows=32, panel_bytes=16 * 512 * 2)
+    make = partial(CudaBackend, device=device, warm=False)
+    cuda_cases.projection(make, [weights], counts=(9,), rows=83, tuning=tuning)
+    assert device.launched["gemm"] == calls
 
 
 def test_ageing_leaves_a_graph_valid():
