@@ -2,6 +2,7 @@
 
 import statistics
 import time
+import traceback
 from collections.abc import Callable, Iterator
 from contextlib import closing
 from dataclasses import dataclass, replace
@@ -78,7 +79,9 @@ def cases(bench: Bench) -> Iterator[Row]:
             case(partial(bench.make, warm=False))
             passed += 1
         except Exception as error:
+            traceback.print_exc()
             yield Row(name, failure=" ".join(repr(error).split())[:200])
+            bench.device.settle()  # raises if the GPU has faulted, since every later case would then fail too
     yield Row(f"op cases that match the reference, of {len(table)}", passed)
 
 
