@@ -47,7 +47,7 @@ class CudaBackend(DevicePages):
         tuning: Tuning = Tuning(),  # noqa: B008 (it is frozen)
         warm: bool = True,
     ) -> None:
-        """If `warm`, every decode graph is built now, so that no request waits for the compiler."""
+        """If `warm`, every decode graph is built and cuBLAS is run now, so that no request waits for them."""
         device = device or open_gpu()
         progress("copying weights to the GPU")
         with ThreadPoolExecutor(_READERS) as readers:
@@ -76,6 +76,10 @@ class CudaBackend(DevicePages):
             for bucket in BUCKETS:
                 if bucket <= min(*capacity.values(), tuning.own_rows):
                     self._graph(Schedule.decode_shape(bucket, logits is not None))
+            if projects and (rows := tuning.bucket(tuning.own_rows + 1)) <= capacity[projects[0].source.rows]:
+                for launch in self._products[projects[0]].launches(rows):  # nothing reads the result
+                    launch()
+            device.settle()
 
     def launch(self, batch: Batch, hidden: Floats | None) -> Pending[Floats | Samples]:
         buffer = self._program.hidden

@@ -1,5 +1,6 @@
 """A `Device` on a real GPU, through CuPy. All work goes to one stream."""
 
+import weakref
 from collections import deque
 from collections.abc import Sequence
 from contextlib import AbstractContextManager
@@ -29,6 +30,7 @@ from shardline.kernels.cuda.device import (
 
 _NOT_READY = 600  # cudaErrorNotReady
 _ONE_AND_ZERO = np.array([1, 0], np.float32)
+_spare_handles: list[int] = []  # of cuBLAS. Destroying one waits for the GPU, which would break a capture.
 
 
 @dataclass(frozen=True)
@@ -57,6 +59,9 @@ class Gpu:
         self.multiprocessors: int = self._device.attributes["MultiProcessorCount"]
         self.shared_limit: int = self._device.attributes["MaxSharedMemoryPerBlockOptin"]
         self._stream = cupy.cuda.Stream(non_blocking=True)
+        # CuPy's own handle would be made anew on each thread, in the middle of a step.
+        self._cublas = _spare_handles.pop() if _spare_handles else cublas.create()
+        weakref.finalize(self, _spare_handles.append, self._cublas)
         self._modules: dict[Module, Any] = {}
         self._kernels: dict[tuple[Module, str], Any] = {}
         self._transfers: deque[_Transfer] = deque()
@@ -105,7 +110,7 @@ class Gpu:
 
         def launch() -> None:
             with self._stream:
-                cublas.gemmEx(self._device.cublas_handle, *arguments)
+                cublas.gemmEx(self._cublas, *arguments)
 
         return launch
 

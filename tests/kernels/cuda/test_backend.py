@@ -125,7 +125,13 @@ def test_a_stage_ages_and_scores_a_text_as_it_does_on_the_reference(tmp_path, mo
 
 def test_decodes_replay_graphs_that_were_captured_at_the_start(tmp_path):
     device = EmulatedGpu()
-    generate(partial(CudaBackend, device=device), write_model(tmp_path), [(0, 3)], "q4_0")
+
+    def start(*stage):
+        backend = CudaBackend(*stage, device=device)
+        assert device.captures == 11 and device.launched.pop("gemm")
+        return backend
+
+    generate(start, write_model(tmp_path), [(0, 3)], "q4_0")
     assert (device.captures, device.launched["graph"], device.launched["gemm"]) == (11, 12, 0)
 
 
