@@ -20,6 +20,8 @@ from shardline.workers.checkpoints.vocabularies import BYTE_ALPHABET, TextSide
 # Unicode noncharacters, which no other text holds in this order.
 _SHIELD = "".join(chr(0xFDD0 + secrets.randbelow(32)) for _ in range(10))
 _UNMERGEABLE = "\U0010fffe"  # a noncharacter too, so no token joins it to what follows
+# Role markers that their files do not call special. DeepSeek's have full-width bars.
+_CONTROL_SPELLING = re.compile(r"<\|\w+\|>|<\uff5c\S+\uff5c>")
 _BYTE_TOKEN = re.compile("<0x([0-9A-Fa-f]{2})>")
 _FROM_ALPHABET = str.maketrans(dict(zip(BYTE_ALPHABET, map(chr, range(256)), strict=True)))
 
@@ -50,7 +52,7 @@ class TextModel:
         self.control_tokens: Mapping[str, int] = {
             token.content: index
             for index, token in self._added.items()
-            if token.special or re.fullmatch(r"<\|\w+\|>", token.content) or index in self.end_ids
+            if token.special or _CONTROL_SPELLING.fullmatch(token.content) or index in self.end_ids
         }
         self.control_ids = frozenset(self.control_tokens.values())
         self.adds_bos = self.bos_id is not None and (

@@ -129,3 +129,13 @@ def test_a_slow_template_does_not_stall_other_streams(served, monkeypatch):
     assert chat.is_alive()
     release.set()
     chat.join()
+
+
+@pytest.mark.parametrize("marker", ["<|User|>", "<\uff5cUser\uff5c>", "<\uff5ctool▁sep\uff5c>"])
+def test_a_role_marker_that_is_not_called_special_stays_text_too(tmp_path, marker):
+    template = marker + "{{ messages[0].content }}"
+    tokenizer = tokenizer_of(write_text_model(tmp_path, template, plain=[marker]))
+    conversation = read_conversation(Fields({"messages": [user(marker)]}))
+    first, *rest = ChatTemplate(template, ModelText(tokenizer, tokenizer.size)).encode(conversation)
+    assert [first] == tokenizer.encode(marker)
+    assert first not in rest
