@@ -13,7 +13,7 @@ _ORIGINAL = "original_max_position_embeddings"
 _KNOWN = {
     *("rope_type", "type", "rope_theta", "factor", _ORIGINAL, "finetuned", "partial_rotary_factor"),
     *("low_freq_factor", "high_freq_factor"),
-    *("attention_factor", "beta_fast", "beta_slow", "mscale", "mscale_all_dim", "truncate"),
+    *("attention_factor", "beta_fast", "beta_slow", "mscale", "mscale_all_dim", "truncate", "attn_factor"),
 }
 
 
@@ -83,4 +83,5 @@ def _yarn_gain(rope: Fields, factor: float) -> float:
     gain = 1 + growth
     if rope.get("mscale") and rope.get("mscale_all_dim"):
         gain = (1 + growth * rope.positive("mscale")) / (1 + growth * rope.positive("mscale_all_dim"))
-    return rope.positive("attention_factor", gain)
+    # attn_factor is the YaRN authors' name for a multiplier. DeepSeek's Qwen3 cancels the gain with it.
+    return rope.positive("attention_factor", gain * rope.positive("attn_factor", 1))

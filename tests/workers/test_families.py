@@ -78,6 +78,11 @@ def test_yarn_extends_the_context():
     assert architecture(rope_scaling=YARN, max_position_embeddings=160).max_context == 512
 
 
+def test_attn_factor_multiplies_the_gain_of_yarn():
+    scaling = YARN | {"factor": 4.0, "attn_factor": 1 / (1 + 0.1 * np.log(4).item())}
+    assert architecture(rope_scaling=scaling).heads.rotary_gain == pytest.approx(1)
+
+
 def test_mistral_has_its_usual_window_unless_the_config_lifts_it():
     assert architecture(model_type="mistral").windows == (4096,) * 3
 
