@@ -111,9 +111,11 @@ class ChatTemplate:
         _, found, rest = self._render(conversation, earlier).partition(reply)
         if not found:
             raise FieldError("session", "this model's chat template cannot carry on from earlier turns")
-        tokens = self._tokenize(rest, context, continues=True)
-        ended = {after[-1], *tokens[:1]} <= self._text.end_ids  # the model closed its last turn itself
-        return tokens[1:] if ended else tokens
+        if after[-1] in self._text.end_ids:  # the model closed its last turn itself
+            tokens = self._tokenize(rest.lstrip(), context, continues=True)  # Llama 2 has a space there
+            if tokens and tokens[0] in self._text.end_ids:
+                return tokens[1:]
+        return self._tokenize(rest, context, continues=True)
 
     def style(self, prompt: tuple[int, ...]) -> Style:
         end = self._tokenizer.decode(prompt[-12:], control=True).rstrip()

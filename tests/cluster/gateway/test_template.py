@@ -139,3 +139,12 @@ def test_a_role_marker_that_is_not_called_special_stays_text_too(tmp_path, marke
     first, *rest = ChatTemplate(template, ModelText(tokenizer, tokenizer.size)).encode(conversation)
     assert [first] == tokenizer.encode(marker)
     assert first not in rest
+
+
+@pytest.mark.parametrize("gap", ["", " "])
+@pytest.mark.parametrize("last", [END, 100])
+def test_a_session_turn_is_closed_exactly_once(text, gap, last):
+    source = "{% for message in messages %}{{ message.content }}" + gap + "<|im_end|>{% endfor %}"
+    tokens = ChatTemplate(source, text).encode(read_conversation(Fields({"messages": [user("Hi")]})), (last,))
+    closing = "" if last == END else f"{gap}<|im_end|>"
+    assert text.tokenizer.decode(tokens, control=True) == f"{closing}Hi{gap}<|im_end|>"
