@@ -177,11 +177,15 @@ def _unmark(text: str) -> str:
 
 def _with_tools_as_text(messages: list[Json], tools: list[Json]) -> list[Json]:
     """For a template without tools, write them, their calls and results into the messages as Hermes does."""
-    written = []
+    written: list[Json] = []
+    previous = None
     for message in messages:
         role, lines = message["role"], [message["content"]]
         if role == "tool":
             role, lines = "user", ["<tool_response>", *lines, "</tool_response>"]
+        if role == "user" and previous == "tool":  # many templates insist that roles alternate
+            lines.insert(0, written.pop()["content"])
+        previous = message["role"]
         for call in message.get("tool_calls", ()):
             lines += [CALL, _to_json(call["function"]), CALL_END]
         rest = {name: value for name, value in message.items() if name != "tool_calls"}

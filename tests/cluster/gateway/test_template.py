@@ -1,4 +1,5 @@
 import json
+import re
 import threading
 from pathlib import Path
 
@@ -15,6 +16,11 @@ from shardline.cluster.tokens import RequestError
 
 EXPECTED = json.loads((Path(__file__).parent / "expected" / "chats.json").read_text())
 END = 2  # <|im_end|>
+TWO_CALLS = [
+    user("Hi"),
+    assistant("", tool_calls=[call("clock", {}), call("weather", {})]),
+    *({"role": "tool", "content": result} for result in ("noon", "cold")),
+]
 
 
 @pytest.fixture(scope="module")
@@ -148,3 +154,10 @@ def test_a_session_turn_is_closed_exactly_once(text, gap, last):
     tokens = ChatTemplate(source, text).encode(read_conversation(Fields({"messages": [user("Hi")]})), (last,))
     closing = "" if last == END else f"{gap}<|im_end|>"
     assert text.tokenizer.decode(tokens, control=True) == f"{closing}Hi{gap}<|im_end|>"
+
+
+def test_tool_results_as_text_keep_the_roles_alternating(encode, text):
+    roles = "{% for message in messages %}{{ message.role }}:{{ message.content }};{% endfor %}"
+    prompt = text.tokenizer.decode(encode(roles, [*TWO_CALLS, user("So?")]))
+    assert re.findall("user:|assistant:", prompt) == ["user:", "assistant:", "user:"]
+    assert re.search("noon.*cold.*So", prompt, re.DOTALL)
