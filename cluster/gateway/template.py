@@ -86,9 +86,10 @@ class ChatTemplate:
         self._thinks = THINK_END in source or THINK in source
         self._knows_tools = bool(re.search(r"\btools\b", source))
         self.tool_format: ToolFormat | None = None
-        if not self._knows_tools or (CALL in source and not re.search("<function=|<arg_key>", source)):
+        json_calls = not re.search("<function=|<arg_key>", source)
+        if not self._knows_tools or (json_calls and CALL in source):
             self.tool_format = "hermes"
-        elif "<|start_header_id|>" in source:
+        elif json_calls and "<|start_header_id|>" in source and re.search(r'parameters\\?":', source):
             self.tool_format = "llama"
         controls = sorted(text.tokenizer.control_tokens, key=len, reverse=True)
         self._controls = re.compile(f"({'|'.join(map(re.escape, controls)) or '(?!)'})")

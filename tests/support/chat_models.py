@@ -29,7 +29,11 @@ Call one inside <tool_call></tool_call>.<|im_end|>
 LLAMA = """{{ bos_token }}
 {%- for tool in tools or [] %}{{ tool | tojson(indent=4) }}{{ tool | tojson(ensure_ascii=true) }}{% endfor %}
 {% for message in messages %}
-<|start_header_id|>{{ message.role }}<|end_header_id|>{{ message.content | trim }}{{ eos_token }}
+<|start_header_id|>{{ message.role }}<|end_header_id|>{{ message.content | trim }}
+  {%- for call in message.tool_calls %}
+    {%- if not loop.first %}{{ raise_exception('one call a turn') }}{% endif -%}
+{"name": "{{ call.function.name }}", "parameters": {{ call.function.arguments | tojson }}}
+  {%- endfor %}{{ eos_token }}
 {% endfor %}
 <|start_header_id|>assistant<|end_header_id|>"""
 

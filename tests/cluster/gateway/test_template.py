@@ -105,6 +105,7 @@ def test_a_template_without_tools_is_given_them_as_text(encode, text):
         ("{{ messages.append(1) }}", {}, "unsafe"),
         ("{% for", {}, "does not compile"),
         ("[TOOL_CALLS]{{ tools }}", {"tools": [WEATHER]}, "tools: .*neither"),
+        ("<|start_header_id|>{{ tools }}>>>name", {"tools": [WEATHER]}, "tools: .*neither"),
         (
             "{% for a in range(99999) %}{% for b in range(99999) %}{% endfor %}{% endfor %}",
             {},
