@@ -128,6 +128,8 @@ class ChatTemplate:
         messages, tools = earlier + conversation.messages, conversation.tools
         if not self._knows_tools:
             messages, tools = _with_tools_as_text(messages, tools), []
+        elif self.tool_format == "llama":
+            messages = _one_call_a_turn(messages)
         deadline = time.monotonic() + limits.TEMPLATE_SECONDS
         variables = {
             "bos_token": self._tokenizer.bos_token,
@@ -174,6 +176,24 @@ class ChatTemplate:
 
 def _unmark(text: str) -> str:
     return _MARK.join([part.replace(_MARK, "") for part in text.split(2 * _MARK)])
+
+
+def _one_call_a_turn(messages: list[Json]) -> list[Json]:
+    """Llama 3 may make several calls in a turn, but its template refuses them. Each precedes its result."""
+    written: list[Json] = []
+    waiting: list[Json] = []
+    for message in messages:
+        if message["role"] != "tool":
+            written += waiting
+            waiting = [{**message, "tool_calls": [call]} for call in message.get("tool_calls", ())]
+            if waiting:
+                continue
+        elif waiting:
+            ids = [turn["tool_calls"][0]["id"] for turn in waiting]
+            answered = message.get("tool_call_id")
+            written.append(waiting.pop(ids.index(answered) if answered in ids else 0))
+        written.append(message)
+    return written + waiting
 
 
 def _with_tools_as_text(messages: list[Json], tools: list[Json]) -> list[Json]:

@@ -162,3 +162,15 @@ def test_tool_results_as_text_keep_the_roles_alternating(encode, text):
     prompt = text.tokenizer.decode(encode(roles, [*TWO_CALLS, user("So?")]))
     assert re.findall("user:|assistant:", prompt) == ["user:", "assistant:", "user:"]
     assert re.search("noon.*cold.*So", prompt, re.DOTALL)
+
+
+@pytest.mark.parametrize(
+    ("answered", "order"), [("", "clock noon weather cold"), ("w", "weather noon clock cold")]
+)
+def test_llama_is_shown_parallel_calls_one_at_a_time(encode, text, answered, order):
+    question, _, first, second = TWO_CALLS
+    calls = assistant("", tool_calls=[call("clock", {}), call("weather", {}) | {"id": "w"}])
+    prompt = text.tokenizer.decode(
+        encode(LLAMA, [question, calls, first | {"tool_call_id": answered}, second])
+    )
+    assert re.findall("clock|weather|noon|cold", prompt) == order.split()
