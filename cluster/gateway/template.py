@@ -24,6 +24,7 @@ from shardline.cluster.tokens import Fault
 # joining by the template can complete one. A mark that the user wrote is doubled.
 _MARK = "\ufdd0"
 _DEADLINE = "_shardline_deadline"
+_TOOL_DEFAULTS = {"description": "", "parameters": {"type": "object", "properties": {}}}
 
 
 class _Sandbox(ImmutableSandboxedEnvironment):
@@ -85,6 +86,8 @@ class ChatTemplate:
         self._tokenizer = text.tokenizer
         self._thinks = THINK_END in source or THINK in source
         self._knows_tools = bool(re.search(r"\btools\b", source))
+        # Hermes's template fails on a tool that lacks one of the optional parts which it looks up.
+        self._tool_defaults = {key: value for key, value in _TOOL_DEFAULTS.items() if f"tool.{key}" in source}
         self.tool_format: ToolFormat | None = None
         json_calls = not re.search("<function=|<arg_key>", source)
         if not self._knows_tools or (json_calls and CALL in source):
@@ -125,7 +128,8 @@ class ChatTemplate:
         return Style("open" if end.endswith(THINK) else "may", self.tool_format)
 
     def _render(self, conversation: Conversation, earlier: list[Json]) -> str:
-        messages, tools = earlier + conversation.messages, conversation.tools
+        messages = earlier + conversation.messages
+        tools = [_completed(tool, self._tool_defaults) for tool in conversation.tools]
         if not self._knows_tools:
             messages, tools = _with_tools_as_text(messages, tools), []
         elif self.tool_format == "llama":
@@ -176,6 +180,13 @@ class ChatTemplate:
 
 def _unmark(text: str) -> str:
     return _MARK.join([part.replace(_MARK, "") for part in text.split(2 * _MARK)])
+
+
+def _completed(tool: Json, defaults: Json) -> Json:
+    function = tool["function"]
+    return tool | {
+        "function": function | {key: function.get(key) or value for key, value in defaults.items()}
+    }
 
 
 def _one_call_a_turn(messages: list[Json]) -> list[Json]:

@@ -4,7 +4,7 @@ import threading
 from pathlib import Path
 
 import pytest
-from chat_models import CHATS, HERMES, LLAMA, WEATHER, assistant, call, user
+from chat_models import CHATS, CLOCK, HERMES, LLAMA, WEATHER, assistant, call, user
 from scripted import ScriptedCluster, http, tokenizer_of, write_text_model
 
 from shardline.cluster.gateway import limits
@@ -174,3 +174,10 @@ def test_llama_is_shown_parallel_calls_one_at_a_time(encode, text, answered, ord
         encode(LLAMA, [question, calls, first | {"tool_call_id": answered}, second])
     )
     assert re.findall("clock|weather|noon|cold", prompt) == order.split()
+
+
+def test_a_tool_needs_no_description_or_parameters_even_if_the_template_does(encode, text):
+    source = """<tool_call>{% for tool in tools | map(attribute='function') %}
+{{ tool.name + tool.description }}{{ tool.parameters.properties | length }}{% endfor %}"""
+    prompt = text.tokenizer.decode(encode(source, [user("Hi")], tools=[CLOCK, WEATHER]))
+    assert prompt == f"<tool_call>clock0weather{WEATHER['function']['description']}1"
