@@ -64,7 +64,7 @@ def compile_guide(
     rules = {"ws": r"/[ \n]{1,4}/"}
     answers = []
     if conversation and conversation.callable:
-        rules |= _call_rules(conversation, style.tool_format)
+        rules |= _call_rules(conversation, style.tool_format, text)
         answers.append("calls")
     if schema is not None and not (conversation and conversation.must_call):
         rules["answer"] = _json_rule(schema)
@@ -93,7 +93,9 @@ def _json_rule(schema: Json) -> str:
     return "%json " + json.dumps({**schema, "x-guidance": _LAYOUT})
 
 
-def _call_rules(conversation: Conversation, tool_format: ToolFormat | None) -> dict[str, str]:
+def _call_rules(
+    conversation: Conversation, tool_format: ToolFormat | None, text: ModelText
+) -> dict[str, str]:
     hermes = tool_format == "hermes"
     rules, bodies = {}, []
     for index, (name, schema) in enumerate(conversation.callable.items()):
@@ -103,7 +105,10 @@ def _call_rules(conversation: Conversation, tool_format: ToolFormat | None) -> d
     rules["body"] = " | ".join(bodies)
     rules["rest"] = f'"\\n" body "\\n" {json.dumps(CALL_END)}'
     rules["call"] = f"{json.dumps(CALL)} rest" if hermes else "body"
-    # Llama 3's own template refuses a history in which one turn made several calls.
+    # Llama 3.1 likes to open a call with this token. Forbidding it would push the model towards text.
+    if not hermes and (tag := text.tokenizer.control_tokens.get("<|python_tag|>")) is not None:
+        rules["call"] = f"<[{tag}]>? body"
+    # Llama 3's own template has one call in a turn.
     rules["calls"] = 'call ("\\n" call)*' if hermes and conversation.parallel else "call"
     return rules
 

@@ -133,6 +133,15 @@ def test_a_strict_tool_holds_an_optional_call_to_its_schema(gateway):
     assert check_calls(gateway.sdk.generate(**ask, parallel_tool_calls=False, seed=1)) == ["weather"]
 
 
+@pytest.mark.parametrize("gateway", ["llama"], indirect=True)
+def test_llama_may_open_an_enforced_call_with_its_python_tag(gateway):
+    call = "<|python_tag|>" + written_call(gateway, '{"city": "Oslo"}')
+    gateway.cluster.say(call)
+    reply = gateway.sdk.generate(messages=[user("Hi")], tools=[WEATHER], json_schema={"type": "boolean"})
+    assert reply.token_ids[0] == gateway.cluster.tokenizer.control_tokens["<|python_tag|>"]
+    assert check_calls(reply) == ["weather"]
+
+
 @pytest.mark.parametrize("gateway", ["plain tags", "special tags"], indirect=True)
 @pytest.mark.parametrize(("keywords", "opening"), [({}, "<think>\n"), ({"enable_thinking": True}, "")])
 @pytest.mark.parametrize("schema", [None, {"type": "boolean"}])
