@@ -95,6 +95,9 @@ def prepare(request: Request, request_id: str, model: Model, after: tuple[int, .
         _check_prompt("session" if after else path, prompt, options, model)
 
     style = model.template(bool(conversation.tools)).style(prompts[0]) if conversation else Style()
+    if request.fields.get("reasoning_effort", str, "medium") != "medium" and style.thinking != "no":
+        hint = 'some models stop reasoning with chat_template_kwargs {"enable_thinking": false}'
+        raise FieldError("reasoning_effort", f'must be "medium" while the model reasons; {hint}')
     guide = _guide(options, conversation, style, model)
     start = pb.Start(request_id=request_id, origin=model.origin, seed=options.sampling.seed)
     start.prompt_token_ids.extend(prompts[0])

@@ -36,7 +36,9 @@ _ACCEPTED_ONLY_AS: dict[str, Any] = {  # not supported, but harmless at these va
 }
 _SHARED = {"model", "stream", "stream_options", "response_format", "best_of", "timeout"}
 _SHARED |= options.KEYWORDS | _CHANGE_NOTHING | _ACCEPTED_ONLY_AS.keys()
-_CHAT = _SHARED | conversation.KEYWORDS | {"max_completion_tokens", "top_logprobs", "echo"}
+_CHAT = (
+    _SHARED | conversation.KEYWORDS | {"max_completion_tokens", "top_logprobs", "echo", "reasoning_effort"}
+)
 _COMPLETION = _SHARED | {"prompt", "echo"}
 
 

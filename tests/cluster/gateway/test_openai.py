@@ -2,7 +2,8 @@
 
 import openai
 import pytest
-from chat_models import CLOCK, WEATHER, user
+from chat_models import CLOCK, HERMES, WEATHER, user
+from scripted import ScriptedCluster, http, write_text_model
 
 from shardline.cluster.tokens import Fault, RequestError
 
@@ -102,6 +103,18 @@ def test_fields_that_change_nothing_are_accepted_and_others_refused(served, api)
         with pytest.raises(openai.BadRequestError) as refusal:
             api.chat.completions.create(**CHAT, extra_body={name: value})
         assert refusal.value.param == name
+
+
+def test_reasoning_effort_is_accepted_where_it_changes_nothing(serve, tmp_path):
+    served = serve(ScriptedCluster(write_text_model(tmp_path, HERMES)))
+    served.cluster.say("ok")
+
+    def status(effort, thinking):
+        body = {"reasoning_effort": effort, "chat_template_kwargs": {"enable_thinking": thinking}}
+        return http(f"{served.url}/v1/chat/completions", CHAT | body)[0]
+
+    assert [status("high", False), status("none", False), status("medium", True)] == [200] * 3
+    assert [status("high", True), status("none", True), status(1, False)] == [400] * 3
 
 
 def test_models_are_listed(api):
