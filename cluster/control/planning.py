@@ -25,6 +25,8 @@ from shardline.workers.checkpoints import open_checkpoint
 from shardline.workers.footprint import Footprint
 from shardline.workers.tokenizer import load_tokenizer
 
+_SPARE_IDS = 1.01  # a tokenizer may have some padding or added tokens that the model lacks
+
 
 @dataclass(frozen=True)
 class Inspected:
@@ -89,7 +91,9 @@ def inspect(rollout: Rollout, pin: str | None = None) -> Inspected:
         checkpoint = open_checkpoint(engine.source)
         key = "tokenizer" if rollout.tokenizer else key
         if pin is None:
-            load_tokenizer(checkpoint.source)
+            ids, rows = load_tokenizer(checkpoint.source).size, checkpoint.architecture.vocabulary
+            if rollout.tokenizer and ids > rows * _SPARE_IDS:
+                raise SetupError(f"it has {ids} tokens and the model has {rows}, so it is another model's")
     except SetupError as error:
         raise SetupError(f"{key}: {error}") from None
     return Inspected(rollout, checkpoint.source, Footprint.of(checkpoint, engine.weights, engine.kv))

@@ -166,3 +166,9 @@ def test_a_plan_for_this_machine_needs_no_cluster(small):
     (planned,) = plan_here([Rollout(name="m", model=str(small), stages=2, device="cpu")])["models"]
     first, second = (stage["layers"] for stage in planned["replicas"][0]["stages"])
     assert (first[0], first[1], second[1], planned["max_context"]) == (0, second[0], 8, 8192)
+
+
+def test_a_tokenizer_far_larger_than_the_model_is_refused(small, smollm):
+    inspect(Rollout(name="m", model=str(small), tokenizer=str(small)))
+    with pytest.raises(SetupError, match=r"^tokenizer: it has 49152 tokens and the model has \d+"):
+        inspect(Rollout(name="m", model=str(small), tokenizer=smollm))
