@@ -61,6 +61,7 @@ def _check_arguments() -> None:
 def main() -> NoReturn:
     os.environ.setdefault("GRPC_VERBOSITY", "NONE")  # its log lines repeat the errors that calls raise
     signal.signal(signal.SIGTERM, _terminate)
+    sys.stdin = sys.stdin or open(os.devnull)  # noqa: SIM115 (None if the caller closed it)
     if isinstance(sys.stdout, io.TextIOWrapper):
         # A reply may hold what the locale cannot, and a failed write must be met while it can be reported.
         sys.stdout.reconfigure(errors="replace", line_buffering=True)

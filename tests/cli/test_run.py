@@ -128,3 +128,7 @@ def test_a_failed_start_gives_one_message_and_leaves_nothing(tiny, tmp_path):
 )
 def test_bad_input_gives_one_message(tiny, arguments, cause):
     assert re.match(cause, refusal("run", tiny, *arguments))
+
+
+def test_closed_standard_input_is_an_empty_prompt(tiny):
+    assert refusal("run", tiny, preexec_fn=lambda: os.close(0)).startswith("the prompt is empty")
