@@ -34,6 +34,8 @@ def run(
 ) -> None:
     """Stream a model's answer to standard output, or chat with it."""
     from shardline.cli.hosting import hosted
+    from shardline.cluster.gateway.fields import FieldError, Fields
+    from shardline.cluster.gateway.options import check_early
     from shardline.cluster.gateway.settings import GatewaySettings
     from shardline.config.loader import locate_in_options
 
@@ -45,6 +47,12 @@ def run(
         raise SetupError("the prompt is empty; give one after MODEL, or run this on a terminal to chat")
     if raw and system is not None:
         raise SetupError("--system needs the chat template, which --raw leaves out")
+    sampling = {"max_tokens": max_tokens, "temperature": temperature, "top_p": top_p, "top_k": top_k}
+    options = sampling | {"seed": seed, "stop": stop or None}
+    try:
+        check_early(Fields(options))
+    except FieldError as error:
+        raise SetupError(f"--{error}".replace(error.field, error.field.replace("_", "-"), 1)) from None
 
     key = secrets.token_urlsafe()  # other users of this machine can reach the port
     with contextlib.ExitStack() as stack:
@@ -61,9 +69,7 @@ def run(
         from shardline.client import Client
 
         client = stack.enter_context(Client(host.gateway.grpc_address, api_key=key, admin_key=""))
-        sampling = {"max_tokens": max_tokens, "temperature": temperature, "top_p": top_p, "top_k": top_k}
-        options = sampling | {"seed": seed, "stop": stop or None, "model": rollout.name}
-        conversation = Conversation(client, options, raw, system)
+        conversation = Conversation(client, options | {"model": rollout.name}, raw, system)
         if prompt is None:
             chat(conversation, model)
         else:

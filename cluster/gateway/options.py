@@ -18,6 +18,9 @@ KEYWORDS = frozenset(
 )
 _LARGE = 2**63 - 1
 _LONGEST_DRY_MATCH = 51
+# The ranges that `check_early` knows too. -1 is how some clients say "all" for top_k.
+_INTEGERS = {"max_tokens": (0, _LARGE), "top_k": (-1, _LARGE), "seed": (-(2**63), 2**64 - 1)}
+_NUMBERS = {"temperature": (0, 100), "top_p": (0, 1)}
 
 
 @dataclass(frozen=True)
@@ -35,8 +38,17 @@ class Options:
     cache_salt: str
 
 
+def check_early(fields: Fields) -> None:
+    """Check the commonest keywords, for a caller that has yet to load the model."""
+    _stops(fields)
+    for name in _INTEGERS:
+        _integer(fields, name)
+    for name in _NUMBERS:
+        _number(fields, name)
+
+
 def read_options(fields: Fields, text: ModelText) -> Options:
-    stops = [_short_text(value, path) for path, value in fields.items("stop", limits.STOPS, alone=str)]
+    stops = _stops(fields)
     # A control token has no text in a reply, so a stop that spells one stops on its id.
     stop_ids = {index for stop in stops if (index := text.tokenizer.control_tokens.get(stop)) is not None}
     salt = fields.get("cache_salt", str, "")
@@ -46,7 +58,7 @@ def read_options(fields: Fields, text: ModelText) -> Options:
         sampling=_sampling(fields, text),
         seeded="seed" in fields,
         n=fields.integer("n", 1, limits.CHOICES, 1),
-        max_tokens=fields.integer("max_tokens", 0, _LARGE),
+        max_tokens=_integer(fields, "max_tokens"),
         stops=tuple(stop for stop in stops if stop),
         stop_ids=frozenset(stop_ids | _id_set(fields, "stop_token_ids", text)),
         ignore_eos=fields.get("ignore_eos", bool, False),
@@ -57,13 +69,25 @@ def read_options(fields: Fields, text: ModelText) -> Options:
     )
 
 
+def _stops(fields: Fields) -> list[str]:
+    return [_short_text(value, path) for path, value in fields.items("stop", limits.STOPS, alone=str)]
+
+
+def _integer(fields: Fields, name: str, default: float | None = None) -> Any:
+    return fields.integer(name, *_INTEGERS[name], default)
+
+
+def _number(fields: Fields, name: str, default: float | None = None) -> Any:
+    return fields.number(name, *_NUMBERS[name], default)
+
+
 def _sampling(fields: Fields, text: ModelText) -> SamplingParams:
     default = text.tokenizer.sampling_defaults.get
-    top_k = fields.integer("top_k", -1, _LARGE, default("top_k", 0))  # -1 is how some clients say "all"
-    top_p = fields.number("top_p", 0, 1, default("top_p", 1.0))
+    top_k = _integer(fields, "top_k", default("top_k", 0))
+    top_p = _number(fields, "top_p", default("top_p", 1.0))
     return SamplingParams(
-        seed=fields.integer("seed", -(2**63), 2**64 - 1, secrets.randbits(63)) % 2**64,
-        temperature=fields.number("temperature", 0, 100, default("temperature", 1.0)),
+        seed=_integer(fields, "seed", secrets.randbits(63)) % 2**64,
+        temperature=_number(fields, "temperature", default("temperature", 1.0)),
         top_k=1 if top_p == 0 else int(top_k) if 0 < top_k < text.vocabulary else 0,
         top_p=top_p or 1.0,
         min_p=fields.number("min_p", 0, 1, default("min_p", 0.0)),
