@@ -97,6 +97,14 @@ def test_gguf_gives_the_ids_that_llama_cpp_gives(tmp_path, kind):
     assert text.end_ids == (2, 3)
 
 
+def test_placeholder_scores_give_way_to_the_order_of_the_ids(tmp_path):
+    tokens = ["<unk>", "<s>", "</s>", "▁▁", "ab", "▁b", "bc", "▁a", *"▁abc"]
+    keys = {"model": "llama", "tokens": tokens, "scores": [-1000.0] * len(tokens), "add_space_prefix": False}
+    keys = {f"tokenizer.ggml.{key}": value for key, value in keys.items()}
+    text = load(write_raw_gguf(tmp_path / "model.gguf", "llama", keys))
+    assert [tokens[index] for index in text.encode(" abc  b", bos=False)] == ["▁", "ab", "c", "▁", "▁b"]
+
+
 def test_there_is_exactly_one_bos(with_bos):
     assert with_bos.encode("hi")[0] == with_bos.encode("<s>hi")[0] == 1
     assert with_bos.encode("<s>hi").count(1) == 1

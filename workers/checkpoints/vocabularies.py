@@ -196,8 +196,12 @@ def _merges_by_score(tokens: list[str], kinds: list[int], scores: Sequence[float
     spaces, where preferring the longer left side grows the leftmost run first.
     """
     known = set(tokens)
+    # A file converted without tokenizer.model has one placeholder for all. Training gave ids in the order
+    # of the scores, but for the runs of spaces.
+    if len({score for score, kind in zip(scores, kinds, strict=False) if kind == Kind.NORMAL}) < 2:
+        scores = [-index if token.strip(_SPACE) else -len(tokens) for index, token in enumerate(tokens)]
     ranked = sorted(
-        (-scores[index] if scores else index, -cut, token[:cut], token[cut:])
+        (-scores[index], -cut, token[:cut], token[cut:])
         for index, token in enumerate(tokens)
         if kinds[index] == Kind.NORMAL and len(token) < 256
         for cut in range(1, len(token))
