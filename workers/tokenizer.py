@@ -20,8 +20,10 @@ from shardline.workers.checkpoints.vocabularies import BYTE_ALPHABET, TextSide
 # Unicode noncharacters, which no other text holds in this order.
 _SHIELD = "".join(chr(0xFDD0 + secrets.randbelow(32)) for _ in range(10))
 _UNMERGEABLE = "\U0010fffe"  # a noncharacter too, so no token joins it to what follows
-# Role markers that their files do not call special. DeepSeek's have full-width bars.
-_CONTROL_SPELLING = re.compile(r"<\|\w+\|>|<\uff5c\S+\uff5c>")
+# Role markers that their files do not call special. DeepSeek's have full-width bars; the last are Mistral's.
+_CONTROL_SPELLING = re.compile(
+    r"<\|\w+\|>|<\uff5c\S+\uff5c>|\[/?(INST|SYSTEM_PROMPT|AVAILABLE_TOOLS|TOOL_RESULTS|TOOL_CALLS)\]"
+)
 _BYTE_TOKEN = re.compile("<0x([0-9A-Fa-f]{2})>")
 _FROM_ALPHABET = str.maketrans(dict(zip(BYTE_ALPHABET, map(chr, range(256)), strict=True)))
 

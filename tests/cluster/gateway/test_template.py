@@ -138,7 +138,7 @@ def test_a_slow_template_does_not_stall_other_streams(served, monkeypatch):
     chat.join()
 
 
-@pytest.mark.parametrize("marker", ["<|User|>", "<\uff5cUser\uff5c>", "<\uff5ctool▁sep\uff5c>"])
+@pytest.mark.parametrize("marker", ["<|User|>", "[/INST]", "<\uff5cUser\uff5c>", "<\uff5ctool▁sep\uff5c>"])
 def test_a_role_marker_that_is_not_called_special_stays_text_too(tmp_path, marker):
     template = marker + "{{ messages[0].content }}"
     tokenizer = tokenizer_of(write_text_model(tmp_path, template, plain=[marker]))
