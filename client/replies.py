@@ -69,8 +69,8 @@ class Reply:
     logprobs: list[Logprob]
     finish_reason: str | None
     dry: DryStats | None
-    choices: list[Chunk]
-    prompt_token_ids: list[int]
+    choices: list[Chunk] = field(repr=False)
+    prompt_token_ids: list[int] = field(repr=False)
     prompt_logprobs: list[Logprob]  # of every prompt token but the first
     usage: Usage
     model: str
