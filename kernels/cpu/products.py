@@ -216,29 +216,37 @@ class Product(Kernel):
         groups = BLOCK // layout.group
         scaled: dict[tuple[int, int], Value] = {}
         for group in range(groups):
-            quads = range(group * 8 // groups, (group + 1) * 8 // groups)
-            rounds = [
-                (
-                    [panels.quad(block, quad, vector) for vector in range(VECTORS)],
-                    [code.splat(record.to(I32)[quad]) for record in inputs],
-                )
-                for quad in quads
-            ]
+            dots = self._dots(code, block, inputs, group)
             for vector in range(VECTORS):
                 scale = panels.factor(code, span, within * groups + group, vector)
-                for token, record in enumerate(inputs):
-                    pairs = [(codes[vector], values[token]) for codes, values in rounds]
-                    dot = code.dot(code.splat(record.to(I32)[_STARTS + group]), pairs, layout.bits)
+                for token, row in enumerate(dots):
                     if group:
-                        scaled[token, vector] = code.fma(dot.real(), scale, scaled[token, vector])
+                        scaled[token, vector] = code.fma(row[vector].real(), scale, scaled[token, vector])
                     else:
-                        scaled[token, vector] = code.whole_times(dot, scale)
+                        scaled[token, vector] = code.whole_times(row[vector], scale)
         for (token, vector), value in scaled.items():
             total, record = totals[token][vector], inputs[token].to(F32)
             total.value = code.fma(value, record[_SCALE], total.value)
             if layout.affine:
                 minimum = panels.factor(code, span, within, vector, minimum=True)
                 total.value = code.fma(minimum, record[_SCALED_SUM], total.value)
+
+    def _dots(self, code: Vectors, block: Pointer, inputs: list[Pointer], group: int) -> list[list[Value]]:
+        """One group's integer dot products, [token][vector].
+
+        Two quads go through every token before the next are unpacked, so that the tile fits the registers.
+        Where they can, the two are those that share a word.
+        """
+        layout, records = self.panels.layout, [record.to(I32) for record in inputs]
+        quads = range(group * layout.group // 4, (group + 1) * layout.group // 4)
+        dots = [[code.splat(record[_STARTS + group])] * VECTORS for record in records]
+        for pair in (quads[first :: len(quads) // 2] for first in range(len(quads) // 2)):
+            codes = [[self.panels.quad(block, quad, vector) for quad in pair] for vector in range(VECTORS)]
+            for record, row in zip(records, dots, strict=True):
+                values = [code.splat(record[quad]) for quad in pair]
+                for vector, some in enumerate(codes):
+                    row[vector] = code.dot(row[vector], list(zip(some, values, strict=True)), layout.bits)
+        return dots
 
 
 @dataclass(frozen=True)

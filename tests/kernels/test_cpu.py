@@ -1,6 +1,7 @@
 """The CPU back end against the reference, for each instruction set that this machine can run."""
 
 import os
+import re
 import subprocess
 import sys
 from functools import partial
@@ -67,6 +68,22 @@ def test_compiled_code_is_reused_only_on_the_same_cpu(tmp_path):
 def test_an_instruction_set_needs_all_of_its_features():
     assert supported("+avx2,+fma,+f16c,+avx512f,-avx512vnni")[0].name == "avx2"
     assert supported("+avx2,-fma,+f16c")[0].name == "portable"
+
+
+@pytest.mark.parametrize("name", ["Q4_0", "Q8_0", "Q4_K"])
+def test_a_product_keeps_its_tile_in_registers(name):
+    """Reordering the generator's lines can make LLVM spill dozens, and cost a third of the speed."""
+    binding.initialize_all_targets()
+    binding.initialize_all_asmprinters()
+    isa, module, layout = ISAS["avx512-vnni"], ir.Module(), FORMATS[name].layout
+    generate(module, Product(Panels(layout, isa.lanes), Inputs.for_layout(layout, isa)), isa)
+    machine = binding.Target.from_triple("x86_64-unknown-linux-gnu").create_target_machine("znver4", opt=3)
+    parsed = binding.parse_assembly(str(module))
+    passes = binding.create_pass_builder(machine, binding.create_pipeline_tuning_options(speed_level=3))
+    passes.getModulePassManager().run(parsed, passes)
+    loop = max(machine.emit_assembly(parsed).split("\n.LBB"), key=lambda text: text.count("vpdpbusd"))
+    assert loop.count("vpdpbusd") == 64
+    assert len(re.findall(r"%rsp.*%zmm|%zmm.*%rsp", loop)) <= 8
 
 
 def test_every_kernel_compiles_for_arm():
