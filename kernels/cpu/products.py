@@ -137,15 +137,17 @@ class Product(Kernel):
                 weights + code.select(tiles > 1, share, _PREFETCH_BYTES),
                 code.convert(self._block_share, I64) // tiles,
             )
+            out = given.out + token * given.stride + panel * height
+            with code.loop(0, left) as index:
+                for lane in range(0, height, code.lanes):
+                    out.prefetch(index * given.stride + lane)
             for rows in (1 << level for level in range(tile.bit_length())):
                 with code.when((left > rows // 2) & (left <= rows)):
                     self._multiply(code, weights, records, spans, rows, sums, *ahead)
             with code.loop(0, left) as index, code.loop(0, height, code.lanes) as lane:
                 row = panel * height + lane
                 value = code.fma(sums.vector(index * height + lane), given.gain, given.bias.vector(row))
-                self._finish(
-                    code, given, given.out + (token + index) * given.stride + row, value, given.rows - row
-                )
+                self._finish(code, given, out + index * given.stride + lane, value, given.rows - row)
 
     @property
     def _block_share(self) -> int:
