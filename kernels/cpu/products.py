@@ -139,8 +139,8 @@ class Product(Kernel):
             )
             out = given.out + token * given.stride + panel * height
             with code.loop(0, left) as index:
-                for lane in range(0, height, code.lanes):
-                    out.prefetch(index * given.stride + lane)
+                for offset in range(0, height, code.lanes):
+                    out.prefetch(index * given.stride + offset)
             for rows in (1 << level for level in range(tile.bit_length())):
                 with code.when((left > rows // 2) & (left <= rows)):
                     self._multiply(code, weights, records, spans, rows, sums, *ahead)
